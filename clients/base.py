@@ -1,0 +1,35 @@
+"""What every client is: a function from a payload to a payload."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from fl_lightning.data.batches import Shard
+from fl_lightning.models.tensors import all_finite
+from fl_lightning.settings.config import Config
+from fl_lightning.wire.payload import Payload
+from fl_lightning.wire.state import ClientState
+
+
+class Client(ABC):
+    """Answers the messages of any number of clients, one at a time.
+
+    A worker has one instance and one model for all its clients, so whatever belongs to one client
+    lives in its `ClientState`. `model` is scratch space: it starts as the job's first model, and
+    others overwrite it between messages.
+    """
+
+    def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
+        self.config, self.model, self.device = config, model, device
+
+    @abstractmethod
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+        """Return the reply of the client that owns `shard` and `state`."""
+
+
+def require_finite(tensors: Iterable[Tensor]) -> None:
+    """Stop before a quantizer can turn NaN into codes that look valid."""
+    if not all_finite(tensors):
+        raise FloatingPointError("training diverged to NaN or infinity; try a smaller train.lr")

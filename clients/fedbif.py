@@ -1,0 +1,82 @@
+"""FedBiF's client: receive m-bit codes, train the round's active bits, upload only those."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from clients.base import require_finite
+from clients.virtual_bits import STORAGE, VirtualBits, fan_in_bound, first_magnitudes
+from clients.whole_model import Classifier, WholeModelClient
+from fl_lightning.data.batches import Shard
+from fl_lightning.models.tensors import assign, layer_weights
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.methods import FedBiFSettings
+from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.wire.bitplanes import CodedTensor, active_positions
+from fl_lightning.wire.packing import pack
+from fl_lightning.wire.payload import Payload, Tensors, read_plain, write_plain
+from fl_lightning.wire.state import ClientState
+
+REDRAWN_BOUND = 0.001
+
+
+class BitClassifier(Classifier):
+    """Trains quantized weights through their virtual bits, and the rest by plain SGD."""
+
+    def __init__(
+        self, model: nn.Module, settings: TrainSettings, round_: int, bits: list[VirtualBits]
+    ) -> None:
+        super().__init__(model, settings, round_)
+        self.bits = bits
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        # Each takes its weight's gradient away, so the optimizer leaves that weight alone.
+        for virtual_bits in self.bits:
+            virtual_bits.step(self.lr, self.settings)
+
+
+class FedBiFClient(WholeModelClient):
+    def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
+        super().__init__(config, model, device)
+        self.settings = cast(FedBiFSettings, config.method)
+        self.storage = STORAGE[self.settings.virtual_dtype]
+        self.quantized = layer_weights(model, last=self.settings.quantize == "all")
+        self.plain = [name for name in self.tensors if name not in self.quantized]
+
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+        active = active_positions(round_, self.settings.bits, self.settings.active_bits)
+        generator = shard.draw("virtual bits", round_).for_torch(self.device)
+        magnitudes = {i: state.get(f"bit{i}") or self._drawn(i, generator) for i in active}
+        assign(self.tensors, read_plain(payload, self.tensors, self.plain))
+        trained = {
+            name: VirtualBits(
+                self.tensors[name],
+                CodedTensor.read(payload, name, self.tensors[name], self.settings.bits),
+                {i: magnitudes[i][name] for i in active},
+                self.storage,
+                generator,
+            )
+            for name in self.quantized
+        }
+        del magnitudes
+
+        module = BitClassifier(self.model, self.config.train, round_, [*trained.values()])
+        reply = self.train(module, round_, shard)
+        require_finite(virtual for bits in trained.values() for virtual in bits.virtual.values())
+
+        if self.settings.virtual == "inherit":
+            for i in active:
+                state.stow(f"bit{i}", {name: bits.magnitudes(i) for name, bits in trained.items()})
+        for name, bits in trained.items():
+            reply[f"codes/{name}"] = pack(bits.bits(), len(active))
+        return reply | write_plain(self.tensors, self.plain)
+
+    def _drawn(self, position: int, generator: torch.Generator) -> Tensors:
+        def draw(weight: Tensor) -> Tensor:
+            inherit = self.settings.virtual == "inherit"
+            bound = fan_in_bound(weight) if inherit else REDRAWN_BOUND * 2**position
+            drawn = first_magnitudes(weight, bound * self.storage.scale, generator)
+            return self.storage.store(drawn, generator)
+
+        return {name: draw(self.tensors[name]) for name in self.quantized}

@@ -1,0 +1,122 @@
+"""FedBiF's virtual bits: floats whose signs are the bits being trained."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.wire.bitplanes import CodedTensor
+from fl_lightning.wire.rounding import stochastic_round
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A float format for virtual bits. What is stored is v × `scale`."""
+
+    dtype: torch.dtype
+    scale: float = 1.0
+
+    @property
+    def smallest(self) -> float:
+        """The least positive stored value that is safe from being flushed to zero."""
+        info = torch.finfo(self.dtype)
+        return max(info.tiny * info.eps, 2.0**-100)
+
+    def store(self, values: Tensor, generator: torch.Generator) -> Tensor:
+        """Round float32 values without bias, so that updates below the format's spacing count."""
+        if self.dtype == torch.float32:
+            return values
+        info = torch.finfo(self.dtype)
+        values = values.clamp(-info.max, info.max)
+        power_of_two = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+        spacing = power_of_two.mul_(info.eps).clamp_(min=self.smallest)
+        return stochastic_round(values.div_(spacing), generator).mul_(spacing).to(self.dtype)
+
+
+STORAGE = {
+    "float32": Storage(torch.float32),
+    "float16": Storage(torch.float16),
+    "bfloat16": Storage(torch.bfloat16),
+    # E4M3 spans 0.002 to 448, and virtual bits are mostly far below 1.
+    "float8": Storage(torch.float8_e4m3fn, scale=64.0),
+}
+
+
+def first_magnitudes(weight: Tensor, bound: float, generator: torch.Generator) -> Tensor:
+    """Return |v| drawn from U(0, bound)."""
+    return torch.rand(weight.shape, generator=generator, device=weight.device).mul_(bound)
+
+
+def fan_in_bound(weight: Tensor) -> float:
+    return 1 / math.sqrt(weight[0].numel())
+
+
+class VirtualBits:
+    """Trains the active bits of one weight tensor: w = frozen + α · Σ_i 2^i · [v_i > 0].
+
+    The gradient passes straight through, ∂L/∂v_i = ∂L/∂w, so autograd needs only `weight`: a step
+    moves each v_i by its gradient and then writes `weight` anew.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        coded: CodedTensor,
+        magnitudes: dict[int, Tensor],
+        storage: Storage,
+        generator: torch.Generator,
+    ) -> None:
+        """`magnitudes` holds the stored |v| for each active position, in rising order."""
+        self.weight, self._storage, self._generator = weight, storage, generator
+        self._active = range(min(magnitudes), max(magnitudes) + 1)
+        self._step = coded.step
+        self._frozen = self._laid_out(coded.frozen(self._active))
+        self._velocity: dict[int, Tensor] = {}
+        self.virtual: dict[int, Tensor] = {}
+        for position, magnitude in magnitudes.items():
+            # A magnitude of zero would lose the received bit.
+            size = magnitude.to(weight.device).float().clamp(min=storage.smallest)
+            signed = self._laid_out(torch.where(coded.bit(position), size, -size))
+            self.virtual[position] = storage.store(signed, generator)
+        self._write_weight()
+
+    def _laid_out(self, values: Tensor) -> Tensor:
+        """Match the weight's memory format, which keeps each step's arithmetic sequential."""
+        return torch.empty_like(self.weight, requires_grad=False).copy_(values)
+
+    @torch.no_grad()
+    def step(self, lr: float, settings: TrainSettings) -> None:
+        """Take an SGD step on the virtual bits, with the weight's gradient."""
+        if self.weight.grad is None:
+            return
+        for position, stored in self.virtual.items():
+            virtual, change = stored.float(), self.weight.grad
+            if settings.weight_decay:
+                change = change.add(virtual, alpha=settings.weight_decay / self._storage.scale)
+            if settings.momentum:
+                if position not in self._velocity:
+                    self._velocity[position] = torch.zeros_like(change)
+                change = self._velocity[position].mul_(settings.momentum).add_(change)
+            virtual.sub_(change, alpha=lr * self._storage.scale)
+            self.virtual[position] = self._storage.store(virtual, self._generator)
+        self.weight.grad = None
+        self._write_weight()
+
+    @torch.no_grad()
+    def _write_weight(self) -> None:
+        base = self._frozen
+        for position, stored in self.virtual.items():
+            bit = stored.float().sign().clamp_(min=0)
+            base = torch.add(base, bit, alpha=self._step * 2**position, out=self.weight)
+
+    def bits(self) -> Tensor:
+        """Return each weight's active bits as one small number."""
+        codes = torch.zeros_like(self._frozen, dtype=torch.uint8)
+        for position, stored in self.virtual.items():
+            codes |= (stored.float() > 0).to(torch.uint8) << (position - self._active.start)
+        return codes
+
+    def magnitudes(self, position: int) -> Tensor:
+        return self.virtual[position].float().abs().to(self._storage.dtype).cpu()

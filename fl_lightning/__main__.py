@@ -1,0 +1,3 @@
+from fl_lightning.cli.main import main
+
+main()

@@ -1,0 +1,36 @@
+"""`fl-lightning list`."""
+
+import json
+from collections.abc import Mapping
+
+from fl_lightning.settings.files import shipped_configs
+from fl_lightning.settings.methods import METHODS, Method
+from fl_lightning.settings.sections import DATASETS, MODELS
+
+
+def print_all() -> None:
+    titles = {
+        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        for name, path in shipped_configs().items()
+    }
+    _print_table("Configs (fl-lightning run NAME)", titles)
+    _print_table("Methods (method.name)", {name: _describe(row) for name, row in METHODS.items()})
+    print(f"Data sets (data.name)\n  {', '.join(DATASETS)}\n")
+    print(f"Models (model.name)\n  {', '.join(MODELS)}")
+
+
+def _describe(row: Method) -> str:
+    defaults = " ".join(
+        f"{key}={json.dumps(field.default, separators=(',', ':')).strip(chr(34))}"
+        for key, field in row.settings.model_fields.items()
+        if key != "name"
+    )
+    return f"{row.description}\n{defaults}".strip()
+
+
+def _print_table(title: str, rows: Mapping[str, str]) -> None:
+    print(title)
+    width = max(map(len, rows))
+    for name, text in rows.items():
+        print(f"  {name:{width}}  " + text.replace("\n", "\n" + " " * (width + 4)))
+    print()

@@ -1,0 +1,115 @@
+"""The commands. Each checks its input before it imports torch."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import click
+import typer
+
+import fl_lightning
+from fl_lightning.cli import listing
+from fl_lightning.errors import InputError, RunError
+from fl_lightning.runs.folder import RunFolder
+from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Communication-efficient federated learning, with every byte packed and measured."""
+    if version:
+        print(f"fl-lightning {fl_lightning.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+@app.command()
+def run(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", hidden=True)
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run folder. By default a new one under runs/."),
+    ] = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Fetch the data, print the job and its clients, and stop."),
+    ] = False,
+) -> None:
+    """Train one job.
+
+    CONFIG is a TOML file or the name of a shipped config (by default, digits). Each KEY=VALUE
+    overrides one of its settings:
+
+    \b
+      fl-lightning run digits method.name=fedavg train.rounds=5
+    """
+    words = list(words or [])
+    names_config = bool(words) and ("=" not in words[0] or words[0].endswith(".toml"))
+    source = words.pop(0) if names_config else DEFAULT_CONFIG
+    config = read_config(source, parse_overrides(words))
+    folder = RunFolder.vacant(out, Path(source).stem, config)
+    if dry_run:
+        from fl_lightning.cli.dry_run import print_job
+
+        print_job(config)
+        return
+
+    from fl_lightning.cli.progress import print_result, show_progress
+
+    with show_progress() as observer:
+        from fl_lightning.runs.runner import start
+
+        result = start(config, folder, observer)
+    print_result(result)
+
+
+@app.command("list")
+def list_() -> None:
+    """Show the shipped configs, methods, data sets and models."""
+    listing.print_all()
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time: a live progress bar replaces it, to print above itself.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _stop(status: int, message: str) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    log = logging.getLogger("fl_lightning")
+    log.handlers, log.propagate = [_Notices()], False
+    log.setLevel(logging.INFO)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        status = app(prog_name="fl-lightning", standalone_mode=False)
+    except click.UsageError as error:
+        _stop(2, f"error: {error.format_message()} (see fl-lightning --help)")
+    except InputError as error:
+        _stop(2, f"error: {' '.join(str(error).splitlines())}")
+    except RunError as error:
+        # What follows the first line is a traceback, which summary.json keeps.
+        _stop(1, f"error: {str(error).splitlines()[0]}")
+    except (KeyboardInterrupt, click.Abort):
+        status = 130
+    sys.exit(status)

@@ -1,0 +1,96 @@
+"""Shuffling, augmenting and normalising, a whole batch at a time and on the examples' device."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fl_lightning.data.examples import Examples, Task
+from fl_lightning.seeding import Draw
+from fl_lightning.settings.config import Config
+
+Batch = tuple[Tensor, Tensor]
+_NOT_MIRRORED = {"digits", "mnist", "svhn"}
+
+
+class Normalise:
+    """Turns stored pixels (0 to 255, channels last) into a model's input."""
+
+    def __init__(self, task: Task, device: torch.device) -> None:
+        mean, std = (torch.tensor(values, device=device) for values in (task.mean, task.std))
+        # Repeated along a row, because broadcasting over three channels does not vectorise.
+        self._scale = (1 / (255 * std)).repeat(task.width, 1)
+        self._shift = (-mean / std).repeat(task.width, 1)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Return count × channels × height × width floats, in channels-last memory format."""
+        return torch.addcmul(self._shift, images.float(), self._scale).permute(0, 3, 1, 2)
+
+
+def augment(images: Tensor, mirror: bool, generator: torch.Generator) -> Tensor:
+    """Shift each image by up to an eighth of its side, filling with black, and mirror half."""
+    count, height, width, _ = images.shape
+    device, margin = images.device, max(1, min(height, width) // 8)
+    top, left = torch.randint(2 * margin + 1, (2, count, 1), generator=generator, device=device)
+    rows = top + torch.arange(height, device=device)
+    columns = left + torch.arange(width, device=device)
+    if mirror:
+        mirrored = torch.rand(count, 1, generator=generator, device=device) < 0.5
+        columns = torch.where(mirrored, columns.flip(1), columns)
+    padded = F.pad(images, (0, 0, margin, margin, margin, margin))
+    which = torch.arange(count, device=device)
+    return padded[which[:, None, None], rows[:, :, None], columns[:, None, :]]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One client's examples, and all that is needed to batch them."""
+
+    config: Config
+    task: Task
+    client: int
+    examples: Examples
+    normalise: Normalise
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def draw(self, purpose: str, round_: int = 0, step: int = 0) -> Draw:
+        return Draw(self.config.seed, purpose, round_, step, self.client)
+
+
+class Batches:
+    """A client's batches for a round: `epochs` passes, each over `count` examples in a new order.
+
+    Any step can be asked for again and gives the same batch.
+    """
+
+    def __init__(self, shard: Shard, round_: int, epochs: int, count: int | None = None) -> None:
+        self._shard, self._round, self._epochs = shard, round_, epochs
+        self._count = len(shard) if count is None else count
+        self._steps_an_epoch = math.ceil(self._count / shard.config.train.batch_size)
+        self._order: tuple[int, Tensor] | None = None
+
+    def __len__(self) -> int:
+        return self._epochs * self._steps_an_epoch
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self[step] for step in range(len(self)))
+
+    def __getitem__(self, step: int) -> Batch:
+        shard, config = self._shard, self._shard.config
+        images, labels = shard.examples.images, shard.examples.labels
+        epoch, position = divmod(step, self._steps_an_epoch)
+        if self._order is None or self._order[0] != epoch:
+            order = shard.draw("order", self._round, epoch).for_numpy().permutation(len(shard))
+            self._order = epoch, torch.from_numpy(order[: self._count]).to(images.device)
+        size = config.train.batch_size
+        rows = self._order[1][position * size : (position + 1) * size]
+        images = images.index_select(0, rows)
+        if config.data.augment:
+            generator = shard.draw("augment", self._round, step).for_torch(images.device)
+            images = augment(images, config.data.name not in _NOT_MIRRORED, generator)
+        return shard.normalise(images), labels[rows]

@@ -1,0 +1,81 @@
+"""A data set divided for one job: the clients' shares, the validation set and the test set."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_lightning.data import partitions
+from fl_lightning.data.examples import Examples, Task
+from fl_lightning.data.sources import read_dataset
+from fl_lightning.errors import InputError
+from fl_lightning.seeding import Draw
+from fl_lightning.settings.config import Config
+
+
+@dataclass(frozen=True)
+class Federation:
+    task: Task
+    train: Examples
+    """Ordered by client, so that a share is a view and not a copy."""
+    bounds: tuple[int, ...]
+    held_out: dict[str, Examples]
+    """``test``, and ``validation`` if the job has any."""
+
+    @property
+    def sizes(self) -> list[int]:
+        return np.diff(self.bounds).tolist()
+
+    def share(self, client: int) -> Examples:
+        return self.train[self.bounds[client] : self.bounds[client + 1]]
+
+    def class_counts(self, client: int) -> Tensor:
+        return torch.bincount(self.share(client).labels, minlength=len(self.task.classes))
+
+
+def load_federation(config: Config) -> Federation:
+    settings = config.data
+    dataset = read_dataset(settings)
+    rows = _subset(config, "train_size", len(dataset.train))
+    test_rows = _subset(config, "test_size", len(dataset.test))
+    held_out = {"test": dataset.test[np.sort(test_rows)]}
+    if settings.validation:
+        count = max(1, round(settings.validation * len(rows)))
+        held_out["validation"], rows = dataset.train[rows[:count]], rows[count:]
+    if settings.clients > len(rows):
+        raise InputError(
+            f"data.clients = {settings.clients}: more than the {len(rows)} training examples"
+        )
+
+    labels, rng = dataset.train.labels.numpy()[rows], Draw(config.seed, "partition").for_numpy()
+    if settings.partition == "iid":
+        shares = partitions.iid(labels, settings.clients, rng)
+    elif settings.partition == "dirichlet":
+        shares = partitions.dirichlet(labels, settings.clients, settings.alpha, rng)
+    else:
+        shares = partitions.dirichlet_equal(labels, settings.clients, settings.alpha, rng)
+    train = dataset.train[rows[np.concatenate(shares)]]
+    _, height, width, _ = train.images.shape
+    task = Task(height, width, dataset.classes, *_pixel_statistics(train.images))
+    return Federation(task, train, (0, *accumulate(map(len, shares))), held_out)
+
+
+def _subset(config: Config, key: str, available: int) -> np.ndarray:
+    size = getattr(config.data, key)
+    if size != "all" and size > available:
+        raise InputError(f"data.{key} = {size}: the data set has only {available} such examples")
+    order = Draw(config.seed, key).for_numpy().permutation(available)
+    return order if size == "all" else order[:size]
+
+
+def _pixel_statistics(images: Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return each channel's mean and deviation, from exact counts so that any machine agrees."""
+    means, deviations = [], []
+    for channel in images.unbind(-1):
+        counts = torch.bincount(channel.reshape(-1), minlength=256).tolist()
+        total, first, second = (sum(n * v**p for v, n in enumerate(counts)) for p in range(3))
+        means.append(first / total / 255)
+        deviations.append((second * total - first**2) ** 0.5 / total / 255 or 1.0)
+    return tuple(means), tuple(deviations)

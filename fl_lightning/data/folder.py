@@ -1,0 +1,89 @@
+"""Images in ``train|test/<class>/*``."""
+
+import unicodedata
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from fl_lightning.data.arrays import assemble, number_classes
+from fl_lightning.data.examples import Dataset
+from fl_lightning.machine import require_memory
+
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+def find_split(root: Path, names: tuple[str, ...]) -> Path | None:
+    folders = {path.name.lower(): path for path in sorted(root.iterdir()) if path.is_dir()}
+    return next((folders[name] for name in names if name in folders), None)
+
+
+def read_folder(root: Path, side: int | None = None) -> Dataset:
+    train, test = _listing(root, TRAIN_NAMES), _listing(root, TEST_NAMES)
+    labels, classes = number_classes(np.array([*train.values()]), np.array([*test.values()]))
+    paths = [*train, *test]
+    sizes, greys = zip(*map(_header, paths), strict=True)
+    width, height = (side, side) if side else Counter(sizes).most_common(1)[0][0]
+    mode, channels = ("L", 1) if all(greys) else ("RGB", 3)
+    require_memory(
+        2 * len(paths) * height * width * channels,
+        f"{len(paths):,} images of {width}×{height} from {root}",
+        "set a smaller data.image_size",
+    )
+    images = np.empty((len(paths), height, width, channels), np.uint8)
+
+    def decode(index: int) -> None:
+        images[index] = _pixels(paths[index], mode, (width, height)).reshape(images.shape[1:])
+
+    with ThreadPoolExecutor() as pool:  # Pillow releases the GIL while it decodes
+        list(pool.map(decode, range(len(paths))))
+    return assemble((images[: len(train)], labels[0]), (images[len(train) :], labels[1]), classes)
+
+
+def _listing(root: Path, names: tuple[str, ...]) -> dict[Path, str]:
+    """Return each image of a split with its class, leaving out hidden and stray files."""
+    split = find_split(root, names)
+    if split is None:
+        raise ValueError(f"it has no folder {names[0]}; the layout is train|test/<class>/*")
+    listing = {
+        path: unicodedata.normalize("NFC", folder.name)
+        for folder in sorted(split.iterdir())
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in SUFFIXES
+        and not any(name.startswith((".", "__MACOSX")) for name in path.relative_to(split).parts)
+    }
+    if not listing:
+        raise ValueError(f"{split} holds no images in <class>/ folders")
+    return listing
+
+
+def _header(path: Path) -> tuple[tuple[int, int], bool]:
+    """Return an image's upright size, and whether it is grey."""
+    try:
+        with Image.open(path) as image:
+            # Asking a PNG for its EXIF data would decode it, and it is photographs that have any.
+            exif = image.getexif() if "exif" in image.info else Image.Exif()
+            sideways = exif.get(ExifTags.Base.Orientation, 1) > 4
+            size = (image.height, image.width) if sideways else image.size
+            return size, image.mode != "P" and Image.getmodebase(image.mode) == "L"
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{path} is not a readable image") from error
+
+
+def _pixels(path: Path, mode: str, size: tuple[int, int]) -> np.ndarray:
+    try:
+        with Image.open(path) as opened:
+            image = ImageOps.exif_transpose(opened)
+    except (OSError, SyntaxError) as error:
+        raise ValueError(f"{path} is not a readable image: {error}") from error
+    if image.mode == "F":
+        raise ValueError(f"{path} has float pixels of unknown range; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits, not scale them
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode == "P":
+        image = image.convert("RGBA")
+    return np.asarray(image.convert(mode).resize(size, Image.Resampling.BILINEAR))

@@ -1,0 +1,154 @@
+"""CIFAR, SVHN, MNIST and Fashion-MNIST: files under the root if there are any, else a download.
+
+torchvision downloads and verifies them. They are read here because its readers take neither
+gzipped idx files in place nor a copy whose checksum differs, such as a subset.
+"""
+
+import contextlib
+import gzip
+import io
+import logging
+import pickle
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_lightning.data.arrays import Split, assemble
+from fl_lightning.data.examples import Dataset
+from fl_lightning.data.folder import TEST_NAMES, TRAIN_NAMES, find_split, read_folder
+from fl_lightning.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """CIFAR's batches are pickles. This one builds arrays and can run nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_numpy = module.partition(".")[0] == "numpy"
+        if is_numpy and name in {"ndarray", "dtype", "_reconstruct", "_frombuffer", "scalar"}:
+            return super().find_class(module, name)
+        if (module, name) == ("_codecs", "encode"):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which no CIFAR batch does")
+
+
+def _cifar(*paths: Path) -> Split:
+    images, labels = [], []
+    for path in paths:
+        batch = _ArraysOnly(io.BytesIO(path.read_bytes()), encoding="latin1").load()
+        batch = {k.decode() if isinstance(k, bytes) else k: value for k, value in batch.items()}
+        images.append(np.asarray(batch["data"], np.uint8).reshape(-1, 3, 32, 32))
+        labels.append(batch["labels"] if "labels" in batch else batch["fine_labels"])
+    return np.concatenate(images).transpose(0, 2, 3, 1), np.concatenate(labels)
+
+
+def _svhn(path: Path) -> Split:
+    from scipy.io import loadmat
+
+    content = loadmat(path)
+    images = content["X"].astype(np.uint8).transpose(3, 0, 1, 2)
+    return images, content["y"].reshape(-1) % 10  # the file calls the digit zero 10
+
+
+def _idx_array(path: Path) -> np.ndarray:
+    data = path.read_bytes()
+    data = gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
+    if data[:3] != b"\0\0\x08":
+        raise ValueError("not an idx file of bytes")
+    shape = np.frombuffer(data, ">u4", count=data[3], offset=4)
+    return np.frombuffer(data, np.uint8, offset=4 + 4 * data[3]).reshape(shape)
+
+
+def _idx(images: Path, labels: Path) -> Split:
+    return _idx_array(images)[..., None], _idx_array(labels)
+
+
+@dataclass(frozen=True)
+class Published:
+    torchvision_class: str
+    subfolder: str
+    train_files: tuple[str, ...]
+    test_files: tuple[str, ...]
+    read: Callable[..., Split]
+    classes: int = 10
+
+
+_BATCHES = tuple(f"data_batch_{number}" for number in range(1, 6))
+_IDX_TRAIN = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte")
+_IDX_TEST = ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
+PUBLISHED = {
+    "cifar10": Published("CIFAR10", "cifar-10-batches-py", _BATCHES, ("test_batch",), _cifar),
+    "cifar100": Published("CIFAR100", "cifar-100-python", ("train",), ("test",), _cifar, 100),
+    "svhn": Published("SVHN", "svhn", ("train_32x32.mat",), ("test_32x32.mat",), _svhn),
+    "mnist": Published("MNIST", "MNIST/raw", _IDX_TRAIN, _IDX_TEST, _idx),
+    "fashion-mnist": Published("FashionMNIST", "FashionMNIST/raw", _IDX_TRAIN, _IDX_TEST, _idx),
+}
+
+
+def read_published(name: str, root: Path) -> Dataset:
+    source = PUBLISHED[name]
+    files = _find(source, root, name)
+    if (
+        files is None
+        and root.is_dir()
+        and all(find_split(root, n) for n in (TRAIN_NAMES, TEST_NAMES))
+    ):
+        dataset = read_folder(root)
+        if len(dataset.classes) != source.classes:
+            raise ValueError(f"it has {len(dataset.classes)} classes; {name} has {source.classes}")
+        return dataset
+    files = files or _download(source, root, name)
+    splits = []
+    for names in (source.train_files, source.test_files):
+        paths = [files[file] for file in names]
+        try:
+            splits.append(source.read(*paths))
+        except Exception as error:  # each format's parser fails in its own way
+            raise ValueError(f"cannot read {', '.join(map(str, paths))}: {error}") from error
+    return assemble(splits[0], splits[1], [str(label) for label in range(source.classes)])
+
+
+def _find(source: Published, root: Path, name: str) -> dict[str, Path] | None:
+    wanted = source.train_files + source.test_files
+    for folder in (root / source.subfolder, root / name, root / "raw", root):
+        found = {
+            file: folder / spelling
+            for file in wanted
+            for spelling in (f"{file}.gz", file.replace("-idx", ".idx"), file)
+            if (folder / spelling).is_file()
+        }
+        if len(found) == len(wanted):
+            return found
+    return None
+
+
+def _download(source: Published, root: Path, name: str) -> dict[str, Path]:
+    import torchvision.datasets
+
+    log.info("fetching %s into %s", name, root)
+    fetch = getattr(torchvision.datasets, source.torchvision_class)
+    splits: list[dict[str, str]] = (
+        [{"split": "train"}, {"split": "test"}] if name == "svhn" else [{}]
+    )
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(30)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            for split in splits:
+                fetch(root, download=True, **split)
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"data.root = {root} does not hold {name} ({source.train_files[0]} and the rest), "
+            f"and the download failed: {' '.join(str(error).split())}"
+        ) from None
+    finally:
+        socket.setdefaulttimeout(timeout)
+    files = _find(source, root, name)
+    if files is None:
+        raise ValueError(f"the download of {name} left no files there")
+    return files

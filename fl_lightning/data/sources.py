@@ -1,0 +1,76 @@
+"""A data set by its settings."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from fl_lightning.data.arrays import as_dataset, assemble
+from fl_lightning.data.examples import Dataset
+from fl_lightning.data.folder import read_folder
+from fl_lightning.data.published import read_published
+from fl_lightning.errors import InputError
+from fl_lightning.machine import require_memory
+from fl_lightning.settings.fields import match_name
+from fl_lightning.settings.sections import DataSettings
+
+NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
+
+
+def read_dataset(settings: DataSettings) -> Dataset:
+    try:
+        match settings.name:
+            case "digits":
+                return _digits()
+            case "npz":
+                return _npz(settings.root)
+            case "folder":
+                side = settings.image_size
+                return read_folder(settings.root, None if side == "auto" else side)
+        return read_published(settings.name, settings.root)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(
+            f"data.root: cannot read {error.filename or settings.root}: {error.strerror or error}"
+        ) from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"data.root = {settings.root}: {error}") from None
+
+
+def _digits() -> Dataset:
+    """Return scikit-learn's 1,797 digits, of which every fifth of each class is for testing."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images, labels = np.rint(digits.images * (255 / 16)).astype(np.uint8)[..., None], digits.target
+    is_test = np.zeros(len(labels), bool)
+    is_test[np.argsort(labels, kind="stable")[::5]] = True
+    train, test = ((images[rows], labels[rows]) for rows in (~is_test, is_test))
+    return assemble(train, test, "0123456789")
+
+
+def _npz(path: Path) -> Dataset:
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise ValueError("not an .npz file, or one that was cut short")
+    with zipfile.ZipFile(path) as archive:
+        size = sum(member.file_size for member in archive.infolist())
+    require_memory(2 * size, f"the arrays in {path}", "save fewer or smaller images, as uint8")
+    with np.load(path) as content:
+        arrays = []
+        for key in NPZ_KEYS:
+            spelling = match_name(key, content) or match_name(key.replace("test", "val"), content)
+            if spelling is None:
+                raise ValueError(f"it holds {list(content)}, but needs {', '.join(NPZ_KEYS)}")
+            try:
+                arrays.append(content[spelling])
+            except ValueError as error:
+                if "pickle" not in str(error):
+                    raise
+                raise ValueError(
+                    f"{spelling} holds Python objects, which are unsafe to load; save it as "
+                    "numbers of one shape, or text with .astype(str)"
+                ) from None
+    return as_dataset((arrays[0], arrays[1]), (arrays[2], arrays[3]))

@@ -1,0 +1,153 @@
+"""An engine is a Flower Grid that can also test a model, and save and restore its clients."""
+
+import heapq
+import itertools
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fl_lightning.engines.flower_private import Run, act_as_server, set_message_id
+from fl_lightning.engines.worker import FIRST_NODE_ID, Job
+from fl_lightning.models.build import model_bytes
+from fl_lightning.wire.payload import Tensors, write_plain
+
+CALL_BYTES = 64_000_000
+"""One call carries as many messages as this holds float32 models, and always one."""
+CALLS_AHEAD = 2
+"""The calls that a worker may have under way or unread, which bounds the replies in memory."""
+TEST_BATCH_PIXELS = 128 * 32 * 32
+
+Pending = Callable[[], Any]
+"""Waits for a call to a worker and returns its result."""
+Snapshot = Iterable[tuple[int, str, bytes]]
+"""Every slot of every client's state, as (client, slot, content)."""
+
+
+@dataclass(frozen=True)
+class Score:
+    accuracy: float
+    loss: float
+
+
+def pin(sizes: Sequence[int], workers: int) -> list[int]:
+    """Return each client's worker: the largest first, each to the worker with the least to do."""
+    loads = [(0, worker) for worker in range(workers)]
+    worker_of = [0] * len(sizes)
+    for client in sorted(range(len(sizes)), key=lambda client: -sizes[client]):
+        load, worker_of[client] = heapq.heappop(loads)
+        heapq.heappush(loads, (load + sizes[client], worker_of[client]))
+    return worker_of
+
+
+class Engine(Grid):
+    """A subclass says how to call a `Worker`; this class decides what is called, and when."""
+
+    def __init__(self, job: Job, workers: int) -> None:
+        self.job, self.workers = job, workers
+        self._worker_of = pin(job.federation.sizes, workers)
+        size = model_bytes(job.config, job.federation.task)
+        self._messages_a_call = max(1, CALL_BYTES // size)
+        self._run = act_as_server()
+        self._message_ids = itertools.count()
+        self._unclaimed: dict[str, Message] = {}
+
+    @abstractmethod
+    def _call(self, worker: int, method: str, *arguments: Any) -> Pending: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release every process and file."""
+
+    def clients_of(self, worker: int) -> list[int]:
+        return [client for client, own in enumerate(self._worker_of) if own == worker]
+
+    def stream(self, messages: Iterable[Message]) -> Iterator[Message]:
+        """Deliver the messages, and yield each reply in their order as soon as it is there."""
+        queues: list[deque[Message]] = [deque() for _ in range(self.workers)]
+        order = []
+        for message in messages:
+            set_message_id(message, str(next(self._message_ids)))
+            order.append(self._worker_of[message.metadata.dst_node_id - FIRST_NODE_ID])
+            queues[order[-1]].append(message)
+        calls: list[deque[Pending]] = [deque() for _ in queues]
+        replies: list[deque[Message]] = [deque() for _ in queues]
+
+        def call_ahead(worker: int) -> None:
+            queue = queues[worker]
+            while queue and len(calls[worker]) < CALLS_AHEAD:
+                batch = [queue.popleft() for _ in range(min(len(queue), self._messages_a_call))]
+                calls[worker].append(self._call(worker, "handle", batch))
+
+        for worker in range(self.workers):
+            call_ahead(worker)
+        for worker in order:
+            if not replies[worker]:
+                replies[worker].extend(calls[worker].popleft()())
+                call_ahead(worker)
+            yield replies[worker].popleft()
+
+    def evaluate(self, weights: Tensors, split: str = "test") -> Score:
+        """Test a model. The batches and the order of the sum do not depend on the workers."""
+        task, count = self.job.federation.task, len(self.job.federation.held_out[split])
+        size = min(512, max(1, TEST_BATCH_PIXELS // (task.height * task.width)))
+        batches = [slice(start, start + size) for start in range(0, count, size)]
+        each, payload = -(-len(batches) // self.workers), write_plain(weights)
+        calls = [
+            self._call(worker, "evaluate", payload, split, batches[start : start + each])
+            for worker, start in enumerate(range(0, len(batches), each))
+        ]
+        losses, rights = zip(*(score for call in calls for score in call()), strict=True)
+        return Score(sum(rights) / count, sum(losses) / count)
+
+    def snapshot(self) -> Snapshot:
+        """Yield the clients' state one slot at a time, since all of it may not fit in memory."""
+        calls = [self._call(worker, "slots") for worker in range(self.workers)]
+        for client, slot in sorted(pair for call in calls for pair in call()):
+            yield client, slot, self._call(self._worker_of[client], "dump", client, slot)()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Replace the clients' state. The snapshot may come from any engine."""
+        for call in [self._call(worker, "forget") for worker in range(self.workers)]:
+            call()
+        for client, slot, data in snapshot:
+            self._call(self._worker_of[client], "load", client, slot, data)()
+
+    # Flower's Grid.
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        return [FIRST_NODE_ID + client for client in range(len(self._worker_of))]
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        replies = {reply.metadata.reply_to_message_id: reply for reply in self.stream(messages)}
+        self._unclaimed |= replies
+        return list(replies)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        return [self._unclaimed.pop(key) for key in message_ids if key in self._unclaimed]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        return list(self.stream(messages))

@@ -1,0 +1,19 @@
+"""Every client in this process. It never imports Ray."""
+
+from functools import partial
+from typing import Any
+
+from fl_lightning.engines.base import Engine, Pending
+from fl_lightning.engines.worker import Job, Worker
+
+
+class LocalEngine(Engine):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job, workers=1)
+        self._worker = Worker(job, self.clients_of(0))
+
+    def _call(self, worker: int, method: str, *arguments: Any) -> Pending:
+        return partial(getattr(self._worker, method), *arguments)
+
+    def close(self) -> None:
+        self._worker.forget()

@@ -1,0 +1,101 @@
+"""A few clients in one process, with their data, their state and one model between them."""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.common.constant import ErrorCode
+
+from fl_lightning.app import Node, client_app
+from fl_lightning.data.batches import Normalise, Shard
+from fl_lightning.data.federation import Federation
+from fl_lightning.engines.devices import own_device
+from fl_lightning.engines.flower_private import RUN_ID, SERVER_NODE_ID
+from fl_lightning.models.build import build_model, place
+from fl_lightning.models.tensors import assign, tensors_of
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.imports import import_object
+from fl_lightning.wire.payload import Payload, read_plain
+from fl_lightning.wire.state import ClientState
+
+FIRST_NODE_ID = SERVER_NODE_ID + 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a worker is built from."""
+
+    config: Config
+    federation: Federation
+    scratch: Path | None = None
+    """Where clients stow state that is too large for memory."""
+
+
+class Worker:
+    def __init__(self, job: Job, clients: Sequence[int]) -> None:
+        config, task = job.config, job.federation.task
+        torch.set_num_threads(config.engine.threads)
+        self._job, self._device = job, own_device(config.engine)
+        self._model = build_model(config, task)
+        place(self._model, self._device)
+        self._tensors = tensors_of(self._model)
+        self._normalise = Normalise(task, self._device)
+        self._held_out = {name: e.to(self._device) for name, e in job.federation.held_out.items()}
+
+        method = import_object(config.row.client)(config, self._model, self._device)
+        self._nodes: dict[int, Node] = {}
+        self._contexts: dict[int, Context] = {}
+        for client in clients:
+            share = job.federation.share(client).to(self._device)
+            shard = Shard(config, task, client, share, self._normalise)
+            self._nodes[client] = Node(method, shard, self._new_state(client))
+            node_id = FIRST_NODE_ID + client
+            self._contexts[node_id] = Context(RUN_ID, node_id, {}, RecordDict(), {})
+        self._app = client_app(lambda context: self._nodes[context.node_id - FIRST_NODE_ID])
+
+    def handle(self, messages: Sequence[Message]) -> list[Message]:
+        return [self._answer(message) for message in messages]
+
+    def _answer(self, message: Message) -> Message:
+        try:
+            return self._app(message, self._contexts[message.metadata.dst_node_id])
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}\n{traceback.format_exc()}"
+            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+    @torch.no_grad()
+    def evaluate(
+        self, weights: Payload, split: str, batches: Sequence[slice]
+    ) -> list[tuple[float, float]]:
+        """Return each batch's summed loss and number of right answers."""
+        assign(self._tensors, read_plain(weights, self._tensors))
+        self._model.eval()
+        scores = []
+        for rows in batches:
+            batch = self._held_out[split][rows]
+            logits = self._model(self._normalise(batch.images))
+            loss = F.cross_entropy(logits, batch.labels, reduction="sum")
+            scores.append(torch.stack([loss, (logits.argmax(1) == batch.labels).sum()]))
+        return [(loss, right) for loss, right in torch.stack(scores).tolist()]
+
+    def slots(self) -> list[tuple[int, str]]:
+        return [(client, slot) for client, node in self._nodes.items() for slot in node.state.slots]
+
+    def dump(self, client: int, slot: str) -> bytes:
+        return self._nodes[client].state.dump(slot)
+
+    def load(self, client: int, slot: str, data: bytes) -> None:
+        self._nodes[client].state.load(slot, data)
+
+    def forget(self) -> None:
+        """Return every client to the state it started in."""
+        for client, node in self._nodes.items():
+            node.state = self._new_state(client)
+
+    def _new_state(self, client: int) -> ClientState:
+        scratch = self._job.scratch
+        return ClientState(scratch / str(client) if scratch else None)

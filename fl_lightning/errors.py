@@ -1,0 +1,9 @@
+"""The two ways a job can go wrong."""
+
+
+class InputError(ValueError):
+    """A setting, file or folder cannot be used. Nothing was trained. The command exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A run started and could not finish. The command exits with 1."""

@@ -1,0 +1,68 @@
+"""What this process may use of its machine, within a container's or a scheduler's limits."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from fl_lightning.errors import InputError
+
+
+def format_bytes(count: float) -> str:
+    """Return a size in decimal units, such as ``1.36 MB``."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.2f} TB"
+
+
+def _control_group_values(*names: str) -> Iterator[list[str]]:
+    """Yield the words of the named files in this process's control groups and those above."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            relative = Path(group.lstrip("/"))
+            for folder in (relative, *relative.parents):
+                for name in names:
+                    with suppress(OSError):
+                        yield Path("/sys/fs/cgroup", controller, folder, name).read_text().split()
+
+
+def usable_cpus() -> int:
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
+    for quota, period in _control_group_values("cpu.max"):
+        if quota.isdigit():
+            limits.append(math.ceil(int(quota) / int(period)))
+    given = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
+    if given.isdigit():
+        limits.append(int(given))
+    return min((limit for limit in limits if limit), default=1)
+
+
+def available_memory() -> int:
+    """Return the bytes that this process and its children can still take."""
+    limits = _control_group_values("memory.max", "memory.limit_in_bytes")
+    used = psutil.Process().memory_info().rss
+    left = [int(words[0]) - used for words in limits if words[0].isdigit()]
+    return int(min([psutil.virtual_memory().available, *left]))
+
+
+def require_memory(needed: int, what: str, advice: str) -> None:
+    if needed > (available := available_memory()):
+        raise InputError(
+            f"{what} need about {format_bytes(needed)} of memory, but {format_bytes(available)} "
+            f"is available; {advice}"
+        )
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()

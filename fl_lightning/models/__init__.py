@@ -1,0 +1,1 @@
+"""The built-in architectures, and a uniform view of any model's tensors."""

@@ -1,0 +1,26 @@
+"""A job's first model."""
+
+import torch
+from torch import nn
+
+from fl_lightning.data.examples import Task
+from fl_lightning.models.cnn import cnn
+from fl_lightning.seeding import Draw
+from fl_lightning.settings.config import Config
+
+
+def build_model(config: Config, task: Task) -> nn.Sequential:
+    """Return the model on the CPU. The same seed gives the same weights in every process."""
+    with Draw(config.seed, "model").as_default():
+        return cnn(task, config.model.widths)
+
+
+def place(model: nn.Module, device: torch.device) -> None:
+    """Move a model to where it will run, in the memory format that convolves fastest."""
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def model_bytes(config: Config, task: Task) -> int:
+    """Return the size of the model's tensors at 4 bytes a value, without allocating them."""
+    with torch.device("meta"):
+        return 4 * sum(tensor.numel() for tensor in build_model(config, task).state_dict().values())

@@ -1,0 +1,1 @@
+"""The round loop, the byte meter and the run folder."""

@@ -1,0 +1,127 @@
+"""The run folder. No torch here: a taken `--out` is refused before anything slow."""
+
+import csv
+import io
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self
+
+from fl_lightning.errors import InputError
+from fl_lightning.runs.observer import Row
+from fl_lightning.settings.config import Config
+
+RUN_FORMAT = 1
+_CONTENTS = ("config.toml", "metrics.csv", "summary.json", "model.safetensors", "checkpoint")
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run."""
+
+    folder: Path
+    summary: Mapping[str, Any]
+    """The content of summary.json."""
+    metrics: Sequence[Row]
+    """The rows of metrics.csv, with None for an empty cell."""
+
+    @property
+    def accuracy(self) -> float:
+        """The last round's test accuracy, from 0 to 1."""
+        return float(self.summary["accuracy"])
+
+    @property
+    def uplink_bytes(self) -> int:
+        return int(self.summary["uplink_bytes"])
+
+    @property
+    def downlink_bytes(self) -> int:
+        return int(self.summary["downlink_bytes"])
+
+    def __repr__(self) -> str:
+        return (
+            f"Result(folder={str(self.folder)!r}, accuracy={self.accuracy:.4f}, "
+            f"uplink_bytes={self.uplink_bytes}, downlink_bytes={self.downlink_bytes})"
+        )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file so that, whatever happens, `path` has its old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class RunFolder:
+    def __init__(self, path: Path, *, numbered: bool = False) -> None:
+        """A `numbered` folder is one whose name is ours to vary if another run takes it first."""
+        self.path, self._numbered = path, numbered
+
+    @classmethod
+    def vacant(cls, out: str | os.PathLike[str] | None, job: str, config: Config) -> Self:
+        """Choose where a new run will go, without creating anything yet."""
+        if out is None:
+            name = "-".join(
+                dict.fromkeys([job, config.method.name, time.strftime("%Y%m%d-%H%M%S")])
+            )
+            return cls(Path("runs", name), numbered=True)
+        folder = cls(Path(os.path.expanduser(out)))  # noqa: PTH111
+        if any(os.path.lexists(folder.path / name) for name in _CONTENTS):
+            raise folder._taken()
+        if not folder.nearest_existing().is_dir():
+            raise InputError(f"--out {out}: {folder.nearest_existing()} is not a folder")
+        return folder
+
+    def nearest_existing(self) -> Path:
+        return next(p for p in (self.path, *self.path.absolute().parents) if os.path.lexists(p))
+
+    def create(self, config: Config) -> None:
+        """Claim the folder. Of two runs that try at once, only one can create config.toml."""
+        first = self.path
+        for number in itertools.count(2):
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                with (self.path / "config.toml").open("x", encoding="utf-8") as file:
+                    file.write(config.to_toml())
+                return
+            except OSError as error:
+                if not os.path.lexists(self.path / "config.toml") or error.filename is None:
+                    raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
+                if not self._numbered:
+                    raise self._taken() from None
+                self.path = first.with_name(f"{first.name}-{number}")
+
+    def _taken(self) -> InputError:
+        return InputError(f"--out {self.path} already holds a run; choose another folder")
+
+    def write(self, name: str, content: bytes) -> None:
+        with replacing(self.path / name) as file:
+            file.write(content)
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        self.write("summary.json", json.dumps(summary, indent=2).encode() + b"\n")
+
+    def write_metrics(self, columns: Sequence[str], rows: Iterable[Row]) -> None:
+        self.write("metrics.csv", _csv([columns, *(row.values() for row in rows)]))
+
+    def append_metrics(self, row: Row) -> None:
+        with (self.path / "metrics.csv").open("ab") as file:
+            file.write(_csv([row.values()]))
+
+
+def _csv(lines: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue().encode()

@@ -1,0 +1,105 @@
+"""One round after another: exchange, test, and a row of metrics."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from fl_lightning.engines.base import Engine
+from fl_lightning.errors import RunError
+from fl_lightning.models.build import build_model
+from fl_lightning.runs.meter import Meter
+from fl_lightning.runs.observer import Row
+from fl_lightning.settings.imports import import_object
+from fl_lightning.wire.links import Links
+from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.traffic import DIRECTIONS, Traffic
+
+if TYPE_CHECKING:
+    from strategies.base import FederatedStrategy
+
+COLUMNS = (
+    "round",
+    "accuracy",
+    "loss",
+    "train_loss",
+    "uplink_bytes",
+    "downlink_bytes",
+    "simulated_seconds",
+    "wall_seconds",
+)
+
+
+class Training:
+    """The server's side of a run. Flower's `Strategy.start` can neither resume nor fail."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.config = engine, engine.job.config
+        self.task = engine.job.federation.task
+        self.roster, self.links = Roster.query(engine), Links(self.config)
+        model = build_model(self.config, self.task)
+        self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        strategy = import_object(self.config.row.strategy)
+        self.strategy: FederatedStrategy = strategy(self.config, self.task, model, self.roster)
+        self.rows: list[Row] = []
+        self.traffic = Traffic()
+        self._began = time.perf_counter()
+
+        self._validates = "validation" in engine.job.federation.held_out
+        self._groups = dict(enumerate(self.links.groups, 1)) if len(self.links.groups) > 1 else {}
+        self.columns = [
+            *COLUMNS,
+            *self.strategy.columns,
+            *(f"accuracy{suffix}" for suffix in self.strategy.models() if suffix),
+            *(("validation_accuracy", "validation_loss") if self._validates else ()),
+            *(f"{way}_bytes_group_{group}" for group in self._groups for way in DIRECTIONS),
+        ]
+
+    @property
+    def finished(self) -> bool:
+        return len(self.rows) >= self.config.train.rounds
+
+    def run_round(self) -> Row:
+        round_, settings = len(self.rows) + 1, self.config.train
+        meter = Meter(self.engine, self.roster, self.links)
+        values = {"round": round_, **self.strategy.run_round(round_, meter)}
+        if round_ % settings.evaluate_every == 0 or round_ == settings.rounds:
+            values |= self._scores()
+        for way in DIRECTIONS:
+            values[f"{way}_bytes"] = meter.traffic.total(way)
+            for group, clients in self._groups.items():
+                values[f"{way}_bytes_group_{group}"] = meter.traffic.total(way, clients)
+        values["simulated_seconds"] = self._so_far("simulated_seconds") + meter.simulated_seconds
+        values["wall_seconds"] = round(time.perf_counter() - self._began, 3)
+
+        self.traffic.add_round(meter.traffic)
+        self.rows.append({column: values.get(column) for column in self.columns})
+        return self.rows[-1]
+
+    def _so_far(self, column: str) -> float:
+        return (self.rows[-1][column] if self.rows else None) or 0.0
+
+    def _scores(self) -> dict[str, float]:
+        models = self.strategy.models()
+        scores = {suffix: self.engine.evaluate(weights) for suffix, weights in models.items()}
+        if not math.isfinite(scores[""].loss):
+            raise RunError("the global model's loss is NaN or infinite; try a smaller train.lr")
+        values = {f"accuracy{suffix}": score.accuracy for suffix, score in scores.items()}
+        values["loss"] = scores[""].loss
+        if self._validates:
+            score = self.engine.evaluate(models[""], "validation")
+            values |= {"validation_accuracy": score.accuracy, "validation_loss": score.loss}
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows,
+            "traffic": self.traffic.state_dict(),
+            "strategy": self.strategy.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.rows = list(state["rows"])
+        self.traffic.load_state_dict(state["traffic"])
+        self.strategy.load_state_dict(state["strategy"])
+        self._began = time.perf_counter() - self._so_far("wall_seconds")

@@ -1,0 +1,78 @@
+"""The content of summary.json."""
+
+import platform
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import fl_lightning
+from fl_lightning.machine import processor_name, usable_cpus
+from fl_lightning.runs.folder import RUN_FORMAT
+from fl_lightning.runs.loop import Training
+from fl_lightning.wire.traffic import DIRECTIONS
+
+
+def summarise(training: Training, status: str, error: str | None = None) -> dict[str, Any]:
+    summary: dict[str, Any] = {"format": RUN_FORMAT, "status": status}
+    if error is not None:
+        summary["error"] = error
+    summary |= {"method": training.config.method.name, "rounds": len(training.rows)}
+    if training.rows:
+        summary |= _accuracy(training) | _traffic(training)
+    return summary | {
+        "parameters": training.parameters,
+        "task": asdict(training.task),
+        "versions": _versions(),
+        "hardware": _hardware(training),
+    }
+
+
+def _accuracy(training: Training) -> dict[str, Any]:
+    tested = [row for row in training.rows if row["accuracy"] is not None]
+    if not tested:
+        return {}
+    judge = "validation_accuracy" if "validation_accuracy" in training.columns else "accuracy"
+    best = max(tested, key=lambda row: row[judge] or 0.0)
+    return {
+        "accuracy": tested[-1]["accuracy"],
+        "best_accuracy": best["accuracy"],
+        "best_round": best["round"],
+    }
+
+
+def _traffic(training: Training) -> dict[str, Any]:
+    traffic, last = training.traffic, training.rows[-1]
+    entries: dict[str, Any] = {f"{way}_bytes": traffic.total(way) for way in DIRECTIONS}
+    for way in DIRECTIONS:
+        parameters = training.parameters * max(1, traffic.turns(way))
+        entries[f"{way}_bits_per_parameter"] = 8 * traffic.total(way) / parameters
+    return {
+        **entries,
+        **training.strategy.summarise(traffic),
+        "bytes_by_kind": {way: traffic.by_kind(way) for way in DIRECTIONS},
+        "simulated_seconds": last["simulated_seconds"],
+        "wall_seconds": last["wall_seconds"],
+    }
+
+
+def _versions() -> dict[str, str]:
+    versions = {"fl-lightning": fl_lightning.__version__, "python": platform.python_version()}
+    for package in ("torch", "lightning", "flwr", "ray", "numpy"):
+        for found in metadata.distributions(name=package):
+            versions.setdefault(package, found.version)
+    return versions
+
+
+def _hardware(training: Training) -> dict[str, Any]:
+    on_gpu = training.config.engine.device != "cpu"
+    gpus = range(torch.cuda.device_count() if on_gpu else 0)
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": processor_name(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "cpus": usable_cpus(),
+        "gpus": [torch.cuda.get_device_name(index) for index in gpus],
+        "workers": training.engine.workers,
+    }

@@ -1,0 +1,51 @@
+"""Every random draw of a run, named by (seed, purpose, round, step, client).
+
+No generator outlives its use, so a result cannot depend on which process made a draw or in what
+order, and a checkpoint holds no random state.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The name of one stream of random numbers. The server is client -1."""
+
+    seed: int
+    purpose: str
+    round: int = 0
+    step: int = 0
+    client: int = -1
+
+    @property
+    def key(self) -> int:
+        name = f"{self.seed}/{self.purpose}/{self.round}/{self.step}/{self.client}"
+        return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "big") >> 1
+
+    def for_numpy(self) -> np.random.Generator:
+        return np.random.default_rng(self.key)
+
+    def for_torch(self, device: torch.device | str = "cpu") -> torch.Generator:
+        return torch.Generator(device).manual_seed(self.key)
+
+    @contextmanager
+    def as_default(self, device: torch.device | None = None) -> Iterator[None]:
+        """Stand in for torch's global generator, which dropout and initialisers draw from."""
+        generators = [torch.default_generator]
+        if device is not None and device.type == "cuda":
+            torch.cuda.init()
+            generators.append(torch.cuda.default_generators[device.index or 0])
+        saved = [generator.get_state() for generator in generators]
+        for generator in generators:
+            generator.manual_seed(self.key)
+        try:
+            yield
+        finally:
+            for generator, state in zip(generators, saved, strict=True):
+                generator.set_state(state)

@@ -1,0 +1,1 @@
+"""Frozen, validated settings and the method table. Nothing here imports torch."""

@@ -1,0 +1,59 @@
+"""A whole job's settings, and the rules that span its tables."""
+
+from typing import Annotated, Any
+
+import tomli_w
+from pydantic import SerializeAsAny
+
+from fl_lightning.settings.fields import ConflictError, Section, whole
+from fl_lightning.settings.methods import METHODS, Method, MethodSettings
+from fl_lightning.settings.sections import (
+    DataSettings,
+    EngineSettings,
+    ModelSettings,
+    NetworkSettings,
+    TrainSettings,
+)
+
+CONFIG_FORMAT = 1
+
+
+class Config(Section):
+    seed: Annotated[int, whole(0, 2**63 - 1)] = 0
+    """Decides every random draw of the run."""
+    method: SerializeAsAny[MethodSettings]
+    data: DataSettings
+    model: ModelSettings
+    train: TrainSettings
+    network: NetworkSettings
+    engine: EngineSettings
+
+    @property
+    def row(self) -> Method:
+        """The job's row of the method table."""
+        return METHODS[self.method.name]
+
+    def resolved(self) -> "Config":
+        """Fill in the defaults that follow from other settings, and check that all fit together."""
+        return self.model_copy(update={"network": self._resolved_network()})
+
+    def _resolved_network(self) -> NetworkSettings:
+        network, given = self.network, self.network.model_fields_set
+        groups = len(network.shares if "shares" in given else network.mbps)
+        shares = network.shares if "shares" in given else (1 / groups,) * groups
+        mbps = network.mbps if "mbps" in given else network.mbps * groups
+        if abs(sum(shares) - 1) > 0.011:  # thirds may be written 0.33
+            raise ConflictError("network.shares", f"must add up to 1, not {sum(shares):g}")
+        if len(mbps) != groups:
+            raise ConflictError(
+                "network.mbps", f"must list {groups} values, one for each of network.shares"
+            )
+        if list(mbps) != sorted(mbps):
+            raise ConflictError("network.mbps", "must list the slowest group first")
+        return network.model_copy(update={"shares": shares, "mbps": mbps})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": CONFIG_FORMAT, **self.model_dump(mode="json")}
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.to_dict())

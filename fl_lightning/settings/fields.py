@@ -1,0 +1,116 @@
+"""The kinds of value that a setting can take, each with an error that says what is wanted."""
+
+import math
+import numbers
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+
+class Section(BaseModel):
+    """One table of a config."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class ConflictError(Exception):
+    """A setting that is fine alone but does not fit the others."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+        self.key, self.problem = key, problem
+
+
+def match_name(text: object, names: Iterable[str]) -> str | None:
+    """Return the name that `text` spells, whatever its case and punctuation."""
+
+    def letters(name: object) -> str:
+        return re.sub(r"[\s_-]", "", str(name)).casefold()
+
+    return next((name for name in names if letters(name) == letters(text)), None)
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
+        return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def whole(low: int, high: int | None = None, *, word: str | None = None) -> BeforeValidator:
+    """A whole number from `low` to `high`, or else `word`."""
+    alternative = f', or "{word}"' if word else ""
+
+    def check(value: Any) -> int | str:
+        if word and match_name(value, [word]):
+            return word
+        number = _number(value)
+        if number is None or not number.is_integer():
+            raise ValueError(f"must be a whole number{alternative}")
+        if number < low or (high is not None and number > high):
+            span = f"at least {low}" if high is None else f"between {low} and {high}"
+            raise ValueError(f"must be {span}{alternative}")
+        return int(value) if isinstance(value, numbers.Integral) else int(number)
+
+    return BeforeValidator(check)
+
+
+def real(
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+    word: str | None = None,
+) -> BeforeValidator:
+    """A finite number within the given bounds, or else `word`."""
+    bounds = {"above": above, "at least": at_least, "below": below, "at most": at_most}
+    span = " and ".join(f"{name} {bound:g}" for name, bound in bounds.items() if bound is not None)
+    alternative = f', or "{word}"' if word else ""
+
+    def check(value: Any) -> float | str:
+        if word and match_name(value, [word]):
+            return word
+        number = _number(value)
+        if (
+            number is None
+            or (above is not None and number <= above)
+            or (at_least is not None and number < at_least)
+            or (below is not None and number >= below)
+            or (at_most is not None and number > at_most)
+        ):
+            raise ValueError(f"must be a number {span}{alternative}")
+        return number
+
+    return BeforeValidator(check)
+
+
+def one_of(*names: str) -> BeforeValidator:
+    """One of `names`, in any spelling."""
+
+    def check(value: Any) -> str:
+        if name := match_name(value, names):
+            return name
+        raise ValueError(f"must be one of {', '.join(names)}")
+
+    return BeforeValidator(check)
+
+
+def listed(most: int) -> BeforeValidator:
+    """A list of up to `most` entries. A lone value is a list of one."""
+
+    def check(value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str):
+            entries = tuple(value.strip("[]() ").split(","))  # a shell user's 16,32,64
+        else:
+            entries = tuple(value) if isinstance(value, Iterable) else (value,)
+        if not 1 <= len(entries) <= most:
+            raise ValueError(f"must list between 1 and {most} values")
+        return entries
+
+    return BeforeValidator(check)

@@ -1,0 +1,169 @@
+"""From a file and overrides to a `Config`, or to one line that names what is wrong."""
+
+import difflib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from fl_lightning.errors import InputError
+from fl_lightning.settings.config import CONFIG_FORMAT, Config
+from fl_lightning.settings.fields import ConflictError, Section, match_name
+from fl_lightning.settings.files import find_config, parse_value, read_toml
+from fl_lightning.settings.methods import METHODS
+
+DEFAULT_CONFIG = "digits"
+DEFAULT_METHOD = "fedavg"
+TABLES: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in Config.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One setting as the user gave it, in a file or (with no file) as an override."""
+
+    key: str
+    value: Any
+    file: Path | None = None
+
+    @property
+    def place(self) -> str:
+        return f" in {self.file}" if self.file else ""
+
+    def refused(self, problem: str) -> InputError:
+        shown = json.dumps(self.value, default=str, ensure_ascii=False)
+        shown = shown if len(shown) <= 80 else f"{shown[:77]}..."
+        return InputError(f"{self.key} = {shown}{self.place}: {problem}")
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """Read a command line's ``key=value`` words."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = (part.strip() for part in argument.partition("="))
+        if not (key and equals):
+            raise InputError(f"expected key=value, such as train.rounds=5, but got {argument!r}")
+        value = parse_value(text)
+        # A folder may well be called 2024 or 1e5.
+        is_path = match_name(key, ["data.root"]) and not isinstance(value, str)
+        overrides[key] = text if is_path else value
+    return overrides
+
+
+def read_config(
+    config: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """Read a config file or a shipped config, apply the overrides, and check the result."""
+    path = find_config(config)
+    document = read_toml(path)
+    version = document.pop("format", CONFIG_FORMAT)
+    if version != CONFIG_FORMAT:
+        raise Entry("format", version, path).refused(
+            f"this fl-lightning reads config format {CONFIG_FORMAT}; upgrade it"
+        )
+    return _build(list(_entries(document, path)), list(_entries(overrides or {}, None)))
+
+
+def _entries(table: Mapping[str, Any], file: Path | None, prefix: str = "") -> Iterator[Entry]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _entries(value, file, f"{prefix}{key}.")
+        else:
+            head, dot, rest = f"{prefix}{key}".partition(".")
+            head = match_name(head, [*Config.model_fields, "presets"]) or head
+            yield Entry(head + dot + rest, value, file)
+
+
+def _method_name(entries: list[Entry], default: str) -> str:
+    for entry in reversed(entries):
+        if match_name(entry.key, ["method.name"]):
+            if name := match_name(entry.value, METHODS):
+                return name
+            raise entry.refused(f"must be one of {', '.join(METHODS)}")
+    return default
+
+
+def _preset(entries: list[Entry], method: str) -> Iterator[Entry]:
+    for entry in entries:
+        if entry.key.startswith("presets."):
+            owner, _, key = entry.key.removeprefix("presets.").partition(".")
+            if not (key and match_name(owner, METHODS)):
+                raise entry.refused(f"a preset is a table named for one of {', '.join(METHODS)}")
+            if match_name(owner, [method]):
+                yield Entry(f"method.{key}", entry.value, entry.file)
+
+
+def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
+    files_method = _method_name(in_file, DEFAULT_METHOD)
+    method = _method_name(overrides, files_method)
+    dropped = ("presets.",) if method == files_method else ("presets.", "method.")
+    tables = {**TABLES, "method": METHODS[method].settings}
+    known = ["seed", *(f"{name}.{key}" for name, cls in tables.items() for key in cls.model_fields)]
+
+    given = {"data.root": Entry("data.root", "data")}
+    kept = (entry for entry in in_file if not entry.key.startswith(dropped))
+    for entry in (*_preset(in_file, method), *kept, *overrides):
+        key = match_name(entry.key, known)
+        if key is None:
+            raise InputError(f"unknown setting {entry.key}{entry.place}; {_hint(entry.key, known)}")
+        given[key] = entry
+    values = {key: entry.value for key, entry in given.items()}
+    values |= {"method.name": method, "data.root": _absolute(given["data.root"])}
+
+    def validated(cls: type[S], prefix: str, **tables: Section) -> S:
+        own = {key: values[prefix + key] for key in cls.model_fields if prefix + key in values}
+        try:
+            return cls(**own, **tables)
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = first["msg"].removeprefix("Value error, ")
+            if first["type"].startswith("bool"):
+                problem = "must be true or false"
+            elif len(first["loc"]) > 1:
+                problem = f"each value {problem}"
+            raise ConflictError(f"{prefix}{first['loc'][0]}", problem) from None
+
+    try:
+        built = {name: validated(cls, f"{name}.") for name, cls in tables.items()}
+        return validated(Config, "", **built).resolved()
+    except ConflictError as conflict:
+        if conflict.key in given:
+            raise given[conflict.key].refused(conflict.problem) from None
+        raise InputError(str(conflict)) from None
+
+
+def _absolute(entry: Entry) -> Path:
+    if not isinstance(entry.value, str | os.PathLike) or "\0" in str(entry.value):
+        raise entry.refused("must be a path, in quotes")
+    base = entry.file.parent if entry.file else Path()
+    return Path(os.path.realpath(base / os.path.expanduser(entry.value)))  # noqa: PTH111
+
+
+def _hint(key: str, known: list[str]) -> str:
+    table, _, name = key.lower().rpartition(".")
+    if key in TABLES:
+        return f"{key} is a table, so did you mean {next(k for k in known if k.startswith(key))}?"
+    siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == table}
+    candidates = [
+        *(k for k in known if k.rpartition(".")[2] == name),
+        *(k for short, k in siblings.items() if len(name) > 2 and name in short),
+        *(siblings[short] for short in difflib.get_close_matches(name, siblings, cutoff=0.7)),
+        *([] if table in TABLES else difflib.get_close_matches(key, known, cutoff=0.7)),
+    ]
+    owners = [method for method, row in METHODS.items() if name in row.settings.model_fields]
+    if table == "method" and owners:
+        return f"it belongs to {', '.join(owners)}"
+    if candidates:
+        return f"did you mean {candidates[0]}?"
+    if table in TABLES:
+        return f"[{table}] takes {', '.join(siblings)}"
+    return f"a config has seed and the tables {', '.join(TABLES)}"

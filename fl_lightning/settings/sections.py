@@ -1,0 +1,95 @@
+"""The tables of a config, other than `[method]`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fl_lightning.settings.fields import Section, listed, one_of, real, whole
+
+MAX_CLIENTS = 10_000
+DATASETS = ("digits", "cifar10", "cifar100", "svhn", "fashion-mnist", "mnist", "folder", "npz")
+MODELS = ("cnn",)
+
+
+class DataSettings(Section):
+    name: Annotated[str, one_of(*DATASETS)] = "digits"
+    """The data set."""
+    root: Path = Path("data")
+    """The folder that holds the data set or receives its download; for `npz`, the file."""
+    clients: Annotated[int, whole(1, MAX_CLIENTS)] = 10
+    """How many clients share the training set."""
+    partition: Annotated[str, one_of("iid", "dirichlet", "dirichlet-equal")] = "iid"
+    """How it is shared: `iid`, `dirichlet` or `dirichlet-equal`."""
+    alpha: Annotated[float, real(at_least=1e-6, at_most=1e6)] = 0.5
+    """The Dirichlet concentration. The smaller, the fewer classes a client holds."""
+    augment: bool = False
+    """Random shifts, and mirroring unless the images are of digits."""
+    train_size: Annotated[int | Literal["all"], whole(1, word="all")] = "all"
+    """Use a random subset of the training set, of this size."""
+    test_size: Annotated[int | Literal["all"], whole(1, word="all")] = "all"
+    """Use a random subset of the test set, of this size."""
+    validation: Annotated[float, real(at_least=0, below=1)] = 0.0
+    """The share of the training set that is held out to choose the best round."""
+    image_size: Annotated[int | Literal["auto"], whole(1, 4096, word="auto")] = "auto"
+    """`folder` only: resize to squares of this side. `auto` takes the commonest size."""
+
+
+class ModelSettings(Section):
+    name: Annotated[str, one_of(*MODELS)] = "cnn"
+    """The architecture."""
+    widths: Annotated[tuple[Annotated[int, whole(1, 8192)], ...], listed(16)] = (16, 32, 64)
+    """`cnn` only: the channels of each convolution."""
+
+
+class TrainSettings(Section):
+    rounds: Annotated[int, whole(1, 1_000_000)] = 20
+    """How many rounds to train."""
+    local_epochs: Annotated[int, whole(1, 10_000)] = 1
+    """Passes over its own data that a client makes in a round."""
+    batch_size: Annotated[int, whole(1, 1_000_000)] = 32
+    """Examples in one client's batch."""
+    lr: Annotated[float, real(above=0)] = 0.1
+    """The clients' SGD learning rate."""
+    momentum: Annotated[float, real(at_least=0, below=1)] = 0.0
+    """SGD momentum."""
+    weight_decay: Annotated[float, real(at_least=0)] = 0.0
+    """SGD weight decay."""
+    schedule: Annotated[str, one_of("constant", "cosine")] = "constant"
+    """The learning rate over the rounds: `constant`, or `cosine` from full towards zero."""
+    evaluate_every: Annotated[int, whole(1)] = 1
+    """Rounds between test passes. The last round always has one."""
+
+    def lr_factor(self, round_: int) -> float:
+        """Return what the schedule multiplies the learning rates by in a round (from 1)."""
+        if self.schedule == "constant":
+            return 1.0
+        return (1 + math.cos(math.pi * (round_ - 1) / self.rounds)) / 2
+
+
+class NetworkSettings(Section):
+    shares: Annotated[tuple[Annotated[float, real(above=0, at_most=1)], ...], listed(64)] = (1.0,)
+    """Each group's share of the clients, slowest first. Equal shares if left out."""
+    mbps: Annotated[tuple[Annotated[float, real(at_least=1e-6)], ...], listed(64)] = (10.0,)
+    """Each group's link rate in megabits a second, both ways. 10 each if left out."""
+    latency_ms: Annotated[float, real(at_least=0)] = 0.0
+    """The delay of one message, one way."""
+
+    def group_sizes(self, clients: int) -> list[int]:
+        """Return the clients in each group, rounded by the largest remainders."""
+        exact = [round(clients * share / sum(self.shares), 9) for share in self.shares]
+        sizes = [math.floor(size) for size in exact]
+        by_remainder = sorted(range(len(sizes)), key=lambda g: round(sizes[g] - exact[g], 9))
+        for group in by_remainder[: clients - sum(sizes)]:
+            sizes[group] += 1
+        return sizes
+
+
+class EngineSettings(Section):
+    name: Annotated[str, one_of("ray", "local")] = "ray"
+    """Where clients run: on `ray` actors, or `local` in this process."""
+    workers: Annotated[int | Literal["auto"], whole(1, 1024, word="auto")] = "auto"
+    """`ray` only: how many actors. `auto` fills the CPUs or GPUs, with one a client at most."""
+    threads: Annotated[int, whole(1, 1024)] = 1
+    """Torch threads in each process. Results repeat exactly at the same count."""
+    device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
+    """`cpu`, `cuda`, or `auto` for a GPU where there is one."""

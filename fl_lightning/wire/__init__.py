@@ -1,0 +1,1 @@
+"""Tensors to bytes and back: all that a strategy and a client share."""

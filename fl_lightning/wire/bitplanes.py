@@ -1,0 +1,63 @@
+"""FedBiF's weights: m-bit codes on a symmetric grid, of which a few bits are open each round."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fl_lightning.wire.packing import pack, unpack
+from fl_lightning.wire.payload import Payload, decode_number, encode_number, part
+from fl_lightning.wire.rounding import stochastic_round
+
+
+def active_positions(round_: int, bits: int, active_bits: int) -> range:
+    """Return the bit positions trained in a round (from 1), the most significant group first.
+
+    Where `active_bits` does not divide `bits`, the last group overlaps the one before.
+    """
+    turn = (round_ - 1) % math.ceil(bits / active_bits)
+    lowest = max(0, bits - (turn + 1) * active_bits)
+    return range(lowest, lowest + active_bits)
+
+
+@dataclass(frozen=True)
+class CodedTensor:
+    """A code means α · code − R, where R is `radius` and α = R / 2^(bits − 1)."""
+
+    codes: Tensor
+    radius: float
+    bits: int
+
+    @classmethod
+    def quantize(cls, weights: Tensor, bits: int, generator: torch.Generator) -> Self:
+        radius = float(weights.abs().max())
+        zero = 2 ** (bits - 1)
+        steps = weights / radius * zero if radius else weights
+        codes = stochastic_round(steps, generator).add_(zero).clamp_(0, 2**bits - 1)
+        return cls(codes.to(torch.uint8), radius, bits)
+
+    @classmethod
+    def read(cls, payload: Payload, name: str, like: Tensor, bits: int) -> Self:
+        codes = unpack(part(payload, f"codes/{name}"), like.numel(), bits, like.device)
+        return cls(codes.view(like.shape), decode_number(part(payload, f"scale/{name}")), bits)
+
+    def write(self, name: str) -> Payload:
+        return {
+            f"codes/{name}": pack(self.codes, self.bits),
+            f"scale/{name}": encode_number(self.radius),
+        }
+
+    @property
+    def step(self) -> float:
+        """α, the distance between neighbouring codes."""
+        return self.radius / 2 ** (self.bits - 1)
+
+    def bit(self, position: int) -> Tensor:
+        return (self.codes >> position).bitwise_and_(1).bool()
+
+    def frozen(self, active: range) -> Tensor:
+        """Return the weights as they would be with every active bit at zero."""
+        mask = 2**self.bits - 1 - sum(2**position for position in active)
+        return (self.codes & mask).float().sub_(2 ** (self.bits - 1)).mul_(self.step)

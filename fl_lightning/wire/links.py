@@ -1,0 +1,25 @@
+"""The clients' links: who is in which group, and how long a message takes."""
+
+import numpy as np
+
+from fl_lightning.seeding import Draw
+from fl_lightning.settings.config import Config
+
+
+class Links:
+    def __init__(self, config: Config) -> None:
+        self._network = config.network
+        sizes = config.network.group_sizes(config.data.clients)
+        in_order = np.repeat(np.arange(len(sizes)), sizes)
+        self.group_of: list[int] = (
+            Draw(config.seed, "groups").for_numpy().permutation(in_order).tolist()
+        )
+        self.groups = [
+            {client for client, own in enumerate(self.group_of) if own == group}
+            for group in range(len(sizes))
+        ]
+
+    def seconds(self, client: int, size: int) -> float:
+        """Return the time that one message of `size` bytes takes to or from a client."""
+        rate = self._network.mbps[self.group_of[client]] * 1e6
+        return self._network.latency_ms / 1000 + size * 8 / rate

@@ -1,0 +1,34 @@
+"""Payloads inside Flower messages. The round travels as the message's group id."""
+
+from flwr.app import Array, ArrayRecord, Message, MessageType, RecordDict
+
+from fl_lightning.wire.payload import Payload, WireError
+
+_RECORD = "payload"
+_RAW = "fl-lightning.bytes"  # any stype but NumPy's makes Flower carry the bytes as they are
+
+
+def to_record(payload: Payload) -> RecordDict:
+    arrays = ArrayRecord()
+    for name, data in payload.items():
+        arrays[name] = Array("uint8", (len(data),), _RAW, data)
+    return RecordDict({_RECORD: arrays})
+
+
+def from_record(content: RecordDict) -> Payload:
+    # Anything beside the payload would cross the wire uncounted.
+    if list(content) != [_RECORD] or not isinstance(arrays := content[_RECORD], ArrayRecord):
+        raise WireError(f"a message must hold one payload, not the records {list(content)}")
+    return {name: array.data for name, array in arrays.items()}
+
+
+def request(payload: Payload, node_id: int, round_: int) -> Message:
+    return Message(to_record(payload), node_id, MessageType.TRAIN, group_id=str(round_))
+
+
+def reply(payload: Payload, to: Message) -> Message:
+    return Message(to_record(payload), reply_to=to)
+
+
+def round_of(message: Message) -> int:
+    return int(message.metadata.group_id)

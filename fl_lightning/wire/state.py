@@ -1,0 +1,66 @@
+"""What a client remembers between messages."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from flwr.app import RecordDict
+
+from fl_lightning.wire.messages import from_record, to_record
+from fl_lightning.wire.trees import dump_tree, load_tree
+
+
+class ClientState:
+    """One client's memory: named slots, each a tree of tensors and plain values.
+
+    A slot is either kept in memory, or stowed: put in a file under `folder`, if there is one,
+    until it is next asked for. `live` is a cache of objects built from the slots, such as an
+    autograd graph. It is never saved, so a client must work without it.
+    """
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.live: Any = None
+        self._folder = folder
+        self._slots: dict[str, Any] = {}
+
+    @property
+    def slots(self) -> list[str]:
+        return sorted(self._slots)
+
+    def get(self, slot: str) -> Any:
+        """Return a slot's value, or None."""
+        value = self._slots.get(slot)
+        return load_tree(value.read_bytes()) if isinstance(value, Path) else value
+
+    def keep(self, slot: str, value: Any) -> None:
+        """Hold `value` itself, so that later changes to its tensors are part of the state."""
+        self._slots[slot] = value
+
+    def stow(self, slot: str, value: Any) -> None:
+        """Put away a value that is not needed before the next round."""
+        if self._folder is None:
+            self.keep(slot, value)
+        else:
+            self.load(slot, dump_tree(value))
+
+    def dump(self, slot: str) -> bytes:
+        value = self._slots[slot]
+        return value.read_bytes() if isinstance(value, Path) else dump_tree(value)
+
+    def load(self, slot: str, data: bytes) -> None:
+        """Undo `dump`."""
+        if self._folder is None:
+            self.keep(slot, load_tree(data))
+        else:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._slots[slot] = self._folder / slot
+            self._slots[slot].write_bytes(data)
+
+    def to_record(self) -> RecordDict:
+        return to_record({slot: self.dump(slot) for slot in self.slots})
+
+    @classmethod
+    def from_record(cls, record: RecordDict) -> Self:
+        state = cls()
+        for slot, data in (from_record(record) if record else {}).items():
+            state.load(slot, data)
+        return state

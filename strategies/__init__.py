@@ -1,0 +1,1 @@
+"""The server half of each method. Private to fl-lightning."""

@@ -1,0 +1,49 @@
+"""Averages over clients, built one reply at a time so that replies need not be held."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from fl_lightning.wire.payload import Payload, Tensors, decode_count, decode_number, part
+from strategies.base import Metrics, Replies, reading
+
+
+class WeightedMean:
+    """Σ p_k · x_k for named tensors, with p_k a client's share of the examples added.
+
+    Sums are in float64, so a value on which all clients agree comes back exactly. An integer
+    tensor of `like` stays an integer.
+    """
+
+    def __init__(self) -> None:
+        self._sums: Tensors = {}
+        self._examples = 0
+
+    def add(self, tensors: Mapping[str, Tensor], examples: int) -> None:
+        for name, tensor in tensors.items():
+            if name not in self._sums:
+                self._sums[name] = torch.zeros_like(tensor, dtype=torch.float64)
+            self._sums[name].add_(tensor, alpha=examples)
+        self._examples += examples
+
+    def result(self, like: Mapping[str, Tensor]) -> Tensors:
+        means = {}
+        for name, total in self._sums.items():
+            mean, dtype = total / self._examples, like[name].dtype
+            means[name] = (mean if dtype.is_floating_point else mean.round()).to(dtype)
+        return means
+
+
+def average_replies(
+    replies: Replies, decode: Callable[[int, Payload], Tensors], like: Mapping[str, Tensor]
+) -> tuple[Tensors, Metrics]:
+    """Return the mean of the decoded replies and of their losses; both empty if none came."""
+    mean, examples, loss = WeightedMean(), 0, 0.0
+    for client, payload in replies:
+        with reading(client):
+            count = decode_count(part(payload, "examples"))
+            mean.add(decode(client, payload), count)
+            loss += count * decode_number(part(payload, "loss"))
+        examples += count
+    return mean.result(like), {"train_loss": loss / examples} if examples else {}

@@ -1,0 +1,128 @@
+"""What every strategy shares: Flower's interface on the outside, payloads on the inside."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+from torch import nn
+
+from fl_lightning.data.examples import Task
+from fl_lightning.errors import RunError
+from fl_lightning.models.tensors import copy_of, tensors_of
+from fl_lightning.settings.config import Config
+from fl_lightning.wire.messages import from_record, request
+from fl_lightning.wire.payload import Payload, Tensors, WireError
+from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.traffic import Traffic
+
+Metrics = dict[str, float]
+Replies = Iterable[tuple[int, Payload]]
+
+
+@contextmanager
+def reading(client: int) -> Iterator[None]:
+    """Name the client in whatever turns out to be wrong with its reply."""
+    try:
+        yield
+    except WireError as error:
+        raise RunError(f"client {client} sent a bad reply: {error}") from error
+
+
+class FederatedStrategy(Strategy):
+    """A Flower strategy that owns the global model, as `weights`.
+
+    A method defines `downlink` and `aggregate`. One whose round has many exchanges also overrides
+    `run_round`. Strategies never count bytes: the meter does.
+    """
+
+    columns: Sequence[str] = ()
+    """The method's own columns of metrics.csv."""
+
+    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
+        self.config, self.task, self.roster = config, task, roster
+        self.weights = copy_of(tensors_of(model))
+
+    @abstractmethod
+    def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
+        """Return what each of the round's clients is sent."""
+
+    @abstractmethod
+    def aggregate(self, round_: int, replies: Replies) -> Metrics:
+        """Fold the replies, which come one at a time in client order, into `weights`."""
+
+    def run_round(self, round_: int, grid: Grid) -> Metrics:
+        """Run one round and return `train_loss` and the method's own columns."""
+        payloads = self.downlink(round_, self.participants(round_))
+        return self.aggregate(round_, self.exchange(round_, grid, payloads))
+
+    def participants(self, round_: int) -> list[int]:
+        return list(range(len(self.roster.sizes)))
+
+    def exchange(self, round_: int, grid: Grid, payloads: Mapping[int, Payload]) -> Replies:
+        return self._opened(grid.send_and_receive(self._requests(round_, payloads)))
+
+    def models(self) -> dict[str, Tensors]:
+        """Return the models to test and save, by the suffix of their columns and files."""
+        return {"": self.weights}
+
+    def summarise(self, traffic: Traffic) -> dict[str, Any]:
+        """Return the method's entries of summary.json."""
+        model = 4 * sum(tensor.numel() for tensor in self.weights.values())
+        # A FedAvg reply also holds a count and a loss.
+        float32 = traffic.turns("downlink") * model + traffic.turns("uplink") * (model + 8)
+        return {"saving": float32 / traffic.total()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that lasts from one round to the next: tensors, bytes and plain values."""
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.weights = dict(state["weights"])
+
+    def _requests(self, round_: int, payloads: Mapping[int, Payload]) -> list[Message]:
+        return [request(payloads[k], self.roster.node_ids[k], round_) for k in sorted(payloads)]
+
+    def _opened(self, replies: Iterable[Message]) -> Replies:
+        # Our engines stream replies in client order; Flower's return a list in any order.
+        if isinstance(replies, Sequence):
+            replies = sorted(replies, key=self.roster.sender)
+        for message in replies:
+            client = self.roster.sender(message)
+            if message.has_error():
+                raise RunError(f"client {client} failed: {message.error.reason}")
+            with reading(client):
+                payload = from_record(message.content)
+            yield client, payload
+
+    # Flower's own interface, for its `Strategy.start`.
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if arrays:
+            self.weights = dict(arrays.to_torch_state_dict())
+        payloads = self.downlink(server_round, self.participants(server_round))
+        return self._requests(server_round, payloads)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord, MetricRecord]:
+        metrics = self.aggregate(server_round, self._opened(replies))
+        return ArrayRecord(self.weights), MetricRecord({**metrics})
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Send nothing: the test set is the server's, so testing costs no bytes."""
+        return []
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
+        return None
+
+    def summary(self) -> None:
+        logging.getLogger("flwr").info("\t└──> %s", self.config.method)
