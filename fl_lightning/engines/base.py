@@ -45,16 +45,25 @@ def pin(sizes: Sequence[int], workers: int) -> list[int]:
 
 
 class Engine(Grid):
-    """A subclass says how to call a `Worker`; this class decides what is called, and when."""
+    """A subclass says where workers live; this class decides what they are asked, and when."""
 
     def __init__(self, job: Job, workers: int) -> None:
-        self.job, self.workers = job, workers
-        self._worker_of = pin(job.federation.sizes, workers)
-        size = model_bytes(job.config, job.federation.task)
-        self._messages_a_call = max(1, CALL_BYTES // size)
+        self.workers = workers
         self._run = act_as_server()
         self._message_ids = itertools.count()
         self._unclaimed: dict[str, Message] = {}
+        self.take(job)
+
+    def take(self, job: Job) -> None:
+        """Start a job afresh, in the processes that are already running."""
+        self.job = job
+        self._worker_of = pin(job.federation.sizes, self.workers)
+        size = model_bytes(job.config, job.federation.task)
+        self._messages_a_call = max(1, CALL_BYTES // size)
+        self._build_workers()
+
+    @abstractmethod
+    def _build_workers(self) -> None: ...
 
     @abstractmethod
     def _call(self, worker: int, method: str, *arguments: Any) -> Pending: ...

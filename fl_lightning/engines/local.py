@@ -10,7 +10,9 @@ from fl_lightning.engines.worker import Job, Worker
 class LocalEngine(Engine):
     def __init__(self, job: Job) -> None:
         super().__init__(job, workers=1)
-        self._worker = Worker(job, self.clients_of(0))
+
+    def _build_workers(self) -> None:
+        self._worker = Worker(self.job, self.clients_of(0))
 
     def _call(self, worker: int, method: str, *arguments: Any) -> Pending:
         return partial(getattr(self._worker, method), *arguments)

@@ -32,31 +32,32 @@ class Actor:
         return getattr(self._worker, method)(*arguments)
 
 
+def _store_bytes(job: Job, workers: int) -> int:
+    """Size Ray's object store for the data and the calls under way, not at 30% of memory."""
+    federation = job.federation
+    data = sum(e.images.nbytes for e in (federation.train, *federation.held_out.values()))
+    call = max(CALL_BYTES, model_bytes(job.config, federation.task))
+    return 2 * data + 2 * (CALLS_AHEAD + 1) * workers * call
+
+
 class RayEngine(Engine):
     def __init__(self, job: Job) -> None:
-        super().__init__(job, worker_count(job.config))
+        workers, gpus = worker_count(job.config), gpus_to_use(job.config.engine)
+        self._gpus_each = 10_000 // -(-workers // gpus) / 10_000 if gpus else 0
         self._actors: list[Any] = []
-        gpus = gpus_to_use(job.config.engine)
         with ExitStack() as stack:
-            stack.enter_context(local_ray(self.workers, gpus, self._store_bytes()))
+            stack.enter_context(local_ray(workers, gpus, _store_bytes(job, workers)))
             stack.callback(self._stop_actors)
-            self._start_actors(1 / -(-self.workers // gpus) if gpus else 0)
+            super().__init__(job, workers)
             self._cleanup = stack.pop_all()
 
-    def _store_bytes(self) -> int:
-        """Size Ray's object store for the data and the calls under way, not at 30% of memory."""
-        federation = self.job.federation
-        data = sum(e.images.nbytes for e in (federation.train, *federation.held_out.values()))
-        call = max(CALL_BYTES, model_bytes(self.job.config, federation.task))
-        return 2 * data + 2 * (CALLS_AHEAD + 1) * self.workers * call
-
-    def _start_actors(self, gpus_each: float) -> None:
+    def _build_workers(self) -> None:
         import ray
 
-        actor: Any = ray.remote(Actor)
+        if not self._actors:
+            remote: Any = ray.remote(num_cpus=1, num_gpus=self._gpus_each)(Actor)
+            self._actors = [remote.remote() for _ in range(self.workers)]
         shared = ray.put(self.job)
-        options = {"num_cpus": 1, "num_gpus": int(gpus_each * 10_000) / 10_000}
-        self._actors = [actor.options(**options).remote() for _ in range(self.workers)]
         starts = [
             actor.start.remote(sys.path, shared, self.clients_of(worker))
             for worker, actor in enumerate(self._actors)

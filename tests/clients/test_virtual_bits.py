@@ -1,0 +1,66 @@
+import pytest
+import torch
+from torch import nn
+
+from clients.virtual_bits import STORAGE, VirtualBits
+from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.wire.bitplanes import CodedTensor
+from fl_lightning.wire.trees import load_tree
+from tests.jobs import finish, small_training
+
+
+def virtual_bits(codes, magnitudes, dtype="float32"):
+    """Bit 2 is active, and α = ¼."""
+    weight, storage = nn.Parameter(torch.zeros(len(codes))), STORAGE[dtype]
+    coded = CodedTensor(torch.tensor(codes, dtype=torch.uint8), radius=2.0, bits=4)
+    stored = (torch.tensor(magnitudes) * storage.scale).to(storage.dtype)
+    return VirtualBits(weight, coded, {2: stored}, storage, torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("dtype", STORAGE)
+def test_training_starts_from_the_received_weights_even_at_zero_magnitude(dtype):
+    bits = virtual_bits([0b0101, 0b1011], [0.0, 0.0], dtype)
+    assert bits.weight.tolist() == [5 / 4 - 2, 11 / 4 - 2]
+    assert bits.bits().tolist() == [1, 0]
+
+
+def test_a_bit_flips_when_the_unscaled_gradient_outweighs_its_magnitude():
+    bits = virtual_bits([0b0101, 0b0101, 0b1011], [0.3, 0.1, 0.1])
+    bits.weight.grad = torch.tensor([2.0, 2.0, -2.0])
+    bits.step(0.1, TrainSettings())
+    assert bits.virtual[2].tolist() == pytest.approx([0.1, -0.1, 0.1])
+    assert bits.weight.tolist() == [0b0101 / 4 - 2, 0b0001 / 4 - 2, 0b1111 / 4 - 2]
+
+
+def test_momentum_and_weight_decay_follow_torchs_sgd():
+    bits, twin = virtual_bits([0b0100], [0.5]), nn.Parameter(torch.tensor([0.5]))
+    sgd = torch.optim.SGD([twin], lr=0.1, momentum=0.9, weight_decay=0.01)
+    for gradient in (1.0, -2.0, 0.5):
+        bits.weight.grad, twin.grad = torch.tensor([gradient]), torch.tensor([gradient])
+        bits.step(0.1, TrainSettings(momentum=0.9, weight_decay=0.01))
+        sgd.step()
+    assert bits.virtual[2].item() == pytest.approx(twin.item())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8"])
+def test_updates_far_below_the_formats_spacing_still_add_up(dtype):
+    bits = virtual_bits([0b0100] * 50_000, [0.25] * 50_000, dtype)
+    for _ in range(100):
+        bits.weight.grad = torch.full((50_000,), 2e-5)
+        bits.step(1.0, TrainSettings())
+    assert bits.virtual[2].dtype == STORAGE[dtype].dtype
+    assert bits.virtual[2].double().mean() / STORAGE[dtype].scale == pytest.approx(0.248, abs=2e-4)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 4), ("bfloat16", 2), ("float8", 1)])
+def test_a_client_keeps_one_magnitude_a_weight_and_position_in_the_chosen_format(dtype, size):
+    training = small_training({"method.virtual_dtype": dtype, "train.rounds": 5})
+    finish(training)
+    kept = [load_tree(data) for client, _, data in training.engine.snapshot() if client == 0]
+    assert sum(t.nbytes for slot in kept for t in slot.values()) == 4 * (36 + 288 + 320) * size
+
+
+def test_redrawing_needs_no_client_state():
+    training = small_training({"method.virtual": "redraw"})
+    finish(training)
+    assert list(training.engine.snapshot()) == []

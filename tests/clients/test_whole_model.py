@@ -1,0 +1,51 @@
+import signal
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from clients.whole_model import Classifier
+from fl_lightning.data.batches import Batches
+from fl_lightning.models.build import build_model
+from tests.jobs import finish, small_training
+
+
+def test_one_client_equals_a_bare_pytorch_loop():
+    training = small_training(
+        {
+            "method.name": "fedavg",
+            "data.clients": 1,
+            "train.local_epochs": 2,
+            "train.momentum": 0.9,
+            "train.weight_decay": 0.01,
+            "train.schedule": "cosine",
+        }
+    )
+    model = build_model(training.config, training.task)
+    for round_, lr in enumerate([0.1, 0.075, 0.025], 1):
+        sgd = torch.optim.SGD(model.parameters(), lr, momentum=0.9, weight_decay=0.01)
+        total = 0.0
+        for inputs, labels in Batches(training.engine._worker._nodes[0].shard, round_, epochs=2):
+            loss = F.cross_entropy(model(inputs), labels)
+            sgd.zero_grad(), loss.backward(), sgd.step()
+            total += loss.item() * len(labels)
+        assert training.run_round()["train_loss"] == pytest.approx(total / 200, rel=1e-4)
+    torch.testing.assert_close(
+        training.strategy.weights, dict(model.state_dict()), atol=1e-4, rtol=1e-3
+    )
+
+
+def test_slurms_variables_do_not_confuse_the_trainer(monkeypatch):
+    expected = finish(small_training())
+    slurm = {"NTASKS": 4, "PROCID": 3, "LOCALID": 1, "NODEID": 1, "JOB_NAME": "job", "JOB_ID": 7}
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert finish(small_training()) == expected
+
+
+def test_ctrl_c_inside_the_trainer_stays_a_keyboard_interrupt(monkeypatch):
+    monkeypatch.setattr(Classifier, "on_train_start", lambda _: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        small_training().run_round()
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler

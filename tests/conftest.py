@@ -1,0 +1,19 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Before Ray or Flower is imported: whatever they write goes to a home of their own.
+_home = tempfile.TemporaryDirectory(prefix="fl-home-")
+Path(_home.name, "ray_bootstrap_config.yaml").write_text("{}")
+os.environ["HOME"] = _home.name
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,35 @@
+import pytest
+import torch
+from torch import nn
+
+from fl_lightning.data.examples import Task
+from fl_lightning.models.build import build_model
+from tests.jobs import small_config
+
+
+def model_for(overrides, height=32, width=32, channels=3, classes=10):
+    task = Task(height, width, tuple(map(str, range(classes))), (0,) * channels, (1,) * channels)
+    return build_model(small_config({"model.widths": [16, 32, 64]} | overrides), task)
+
+
+def test_the_cnn_is_the_textbook_one():
+    layers = []
+    for inputs, outputs in [(3, 16), (16, 32), (32, 64)]:
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+    textbook, ours = nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 10)), model_for({})
+    textbook.load_state_dict(
+        dict(zip(textbook.state_dict(), ours.state_dict().values(), strict=True))
+    )
+    images = torch.randn(4, 3, 32, 32)
+    torch.testing.assert_close(ours(images), textbook(images))
+    assert sum(p.numel() for p in ours.parameters()) == 33_946
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 2, 3), (8, 8, 1), (28, 28, 1), (5, 37, 7)])
+def test_the_cnn_trains_on_one_image_of_any_shape(shape):
+    height, width, channels = shape
+    logits = model_for({}, *shape)(torch.randn(1, channels, height, width))
+    logits.sum().backward()
+    assert logits.shape == (1, 10)
+    assert logits.isfinite().all()

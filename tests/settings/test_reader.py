@@ -1,0 +1,91 @@
+from pathlib import Path
+
+import pytest
+
+from fl_lightning import InputError
+from fl_lightning.settings.files import shipped_configs
+from fl_lightning.settings.reader import parse_overrides, read_config
+
+
+def read(text, *overrides):
+    Path("job.toml").write_text(text)
+    return read_config("job.toml", parse_overrides(overrides))
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_resolved_config_reads_back_the_same(name):
+    config = read_config(name)
+    assert read(config.to_toml()).to_dict() == config.to_dict()
+
+
+def test_an_override_is_toml_or_else_a_string():
+    words = ["a=1e-2", "b=[1, 2]", "c=true", "d=cosine", "e='1'", "f=x=y", "data.root=2024"]
+    assert list(parse_overrides(words).values()) == [
+        0.01,
+        [1, 2],
+        True,
+        "cosine",
+        "1",
+        "x=y",
+        "2024",
+    ]
+
+
+def test_changing_the_method_swaps_its_settings_for_the_preset():
+    text = "[method]\nname = 'fedbif'\nbits = 3\n[presets.fedbif]\nbits = 5\nactive_bits = 2"
+    assert read(text).method.bits == 3
+    assert read(text, "method.name=fedavg").method.model_dump() == {"name": "fedavg"}
+    other = text.replace("name = 'fedbif'\nbits = 3", "name = 'fedavg'")
+    assert read(other, "method.name=fedbif").method.bits == 5
+    method = read(other, "method.bits=6", "method.name=fedbif").method
+    assert (method.bits, method.active_bits) == (6, 2)
+
+
+def test_a_path_is_relative_to_whatever_holds_it(tmp_path):
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/a.toml").write_text("[data]\nroot = 'images'")
+    assert read_config("jobs/a.toml").data.root == tmp_path / "jobs/images"
+    assert read_config("jobs/a.toml", {"data.root": "images"}).data.root == tmp_path / "images"
+    assert read_config("jobs/a.toml", {"data.root": "~/é f"}).data.root == Path.home() / "é f"
+    assert read_config("cifar10").data.root == tmp_path / "data"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "method = {name = 'fedbif', bits = 0}",
+            "method.bits = 0 in job.toml: must be between 2 and 8",
+        ),
+        ("train.epochs = 1", "train.epochs in job.toml; did you mean train.local_epochs?"),
+        ("rounds = 1", "did you mean train.rounds?"),
+        ("trian.rounds = 1", "did you mean train.rounds?"),
+        ("method = 'fedbif'", "method is a table, so did you mean method.name?"),
+        ("method.virtual = 'redraw'", "it belongs to fedbif"),
+        ("method.name = 'fedfoo'", 'method.name = "fedfoo" in job.toml: must be one of fedavg, '),
+        ("method = {name = 'fedbif', active_bits = 5}", "must be at most method.bits (4)"),
+        ("train.rounds = 2.5", "train.rounds = 2.5 in job.toml: must be a whole number"),
+        ("train.rounds = true", "must be a whole number"),
+        ("train.lr = nan", "train.lr = NaN in job.toml: must be a number above 0"),
+        ("data.augment = 'maybe'", "must be true or false"),
+        ("data.root = 3", "data.root = 3 in job.toml: must be a path"),
+        ("model.widths = [8, 0]", "model.widths = [8, 0] in job.toml: each value must be between"),
+        ("model.widths = []", "must list between 1 and 16 values"),
+        ("network.shares = [0.5, 0.2]", "must add up to 1, not 0.7"),
+        ("network = {shares = [0.5, 0.5], mbps = [1]}", "must list 2 values"),
+        ("network.mbps = [16, 1]", "slowest group first"),
+        ("presets.fedfoo.bits = 1", "a preset is a table named for one of"),
+        ("format = 2", "reads config format 1"),
+        ("[train", "job.toml is not valid TOML"),
+    ],
+)
+def test_an_error_is_one_line_that_names_the_setting(text, message):
+    with pytest.raises(InputError) as error:
+        read(text)
+    assert message in str(error.value)
+    assert "\n" not in str(error.value)
+
+
+def test_a_misspelt_config_gets_a_suggestion():
+    with pytest.raises(InputError, match=r"named digit; did you mean digits\?"):
+        read_config("digit")

@@ -1,0 +1,24 @@
+"""A strategy over a model small enough to work through on paper."""
+
+import torch
+from torch import nn
+
+from fl_lightning.data.examples import Task
+from fl_lightning.settings.imports import import_object
+from fl_lightning.wire.payload import encode_count, encode_number
+from fl_lightning.wire.roster import Roster
+from tests.jobs import small_config
+
+
+def strategy_over(weights, sizes, overrides):
+    """The model is one linear layer without bias, whose tensor is named `weight`."""
+    config = small_config({"data.clients": len(sizes), **overrides})
+    model = nn.Linear(len(weights), 1, bias=False)
+    model.weight.data = torch.tensor([weights])
+    roster = Roster(tuple(range(10, 10 + len(sizes))), tuple(sizes))
+    task = Task(1, 1, ("a", "b"), (0.0,), (1.0,))
+    return import_object(config.row.strategy)(config, task, model, roster)
+
+
+def reply_of(client, examples, parts):
+    return client, {"examples": encode_count(examples), "loss": encode_number(1.0), **parts}

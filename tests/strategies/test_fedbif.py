@@ -1,0 +1,74 @@
+import math
+
+import pytest
+import torch
+
+import fl_lightning
+from fl_lightning.wire.packing import pack, unpack
+from tests.jobs import finish, reference_job, small_training
+from tests.strategies.by_hand import reply_of, strategy_over
+
+FEDBIF = {"method.name": "fedbif", "method.quantize": "all"}
+
+
+def test_aggregation_over_a_whole_bit_cycle():
+    # R = 8, so α = 1 and a code means code − 8. The first weight holds R at 8 throughout.
+    strategy = strategy_over([-8.0, -3.0], [1, 3], FEDBIF)
+    rounds = [
+        # the code sent, each client's bit, and frozen + 2^i · (¼ bit₀ + ¾ bit₁) − 8
+        (0b0101, (1, 0), 0b0101 + 8 * 0.25 - 8),
+        (0b0111, (0, 1), 0b0011 + 4 * 0.75 - 8),
+        (0b0110, (0, 0), 0b0100 + 2 * 0.00 - 8),
+        (0b0100, (1, 0), 0b0100 + 1 * 0.25 - 8),
+    ]
+    for round_, (code, bits, expected) in enumerate(rounds, 1):
+        sent = strategy.downlink(round_, [0, 1])[0]
+        assert unpack(sent["codes/weight"], 2, 4).tolist() == [0, code]
+        replies = [
+            reply_of(client, size, {"codes/weight": pack(torch.tensor([0, bit]), 1)})
+            for client, (size, bit) in enumerate(zip((1, 3), bits, strict=True))
+        ]
+        strategy.aggregate(round_, replies)
+        assert strategy.weights["weight"].tolist() == [[-8.0, expected]]
+
+
+def test_two_active_bits_each_count_at_their_own_place():
+    strategy = strategy_over([-8.0, -3.0], [1, 1], FEDBIF | {"method.active_bits": 2})
+    strategy.downlink(1, [0, 1])
+    uploads = [{"codes/weight": pack(torch.tensor([0, bits]), 2)} for bits in (0b10, 0b11)]
+    strategy.aggregate(1, [reply_of(k, 1, upload) for k, upload in enumerate(uploads)])
+    assert strategy.weights["weight"].tolist() == [[-8.0, 0b0001 + 8 * 1 + 4 * 0.5 - 8]]
+
+
+@pytest.mark.parametrize(("bits", "active_bits"), [(4, 1), (3, 1), (8, 2), (4, 3)])
+def test_bytes_equal_the_hand_calculation(bits, active_bits):
+    settings = {"method.quantize": "hidden", "method.bits": bits, "method.active_bits": active_bits}
+    rows = finish(small_training(settings))
+    convolutions = [1 * 4 * 9, 4 * 8 * 9]
+    others = (4 * 4 + 1) + (4 * 8 + 1) + (8 * 2 * 2 * 10 + 10)  # two BatchNorms, the last layer
+    up = sum(math.ceil(n * active_bits / 8) for n in convolutions) + 4 * others + 4 + 4
+    down = sum(math.ceil(n * bits / 8) + 4 for n in convolutions) + 4 * others
+    assert {(row["uplink_bytes"], row["downlink_bytes"]) for row in rows} == {(3 * up, 3 * down)}
+
+
+def test_bytes_on_the_reference_job():
+    overrides = {"method.name": "fedbif", "train.rounds": 1, "engine.name": "local"}
+    result = fl_lightning.run(reference_job(), overrides)
+    quantized = 9 * (3 * 16 + 16 * 32 + 32 * 64)
+    others = 33_946 - quantized + 2 * (16 + 32 + 64) + 3
+    assert result.uplink_bytes == 10 * (quantized // 8 + 4 * others + 8)
+    assert result.downlink_bytes == 10 * (quantized // 2 + 4 * others + 3 * 4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method.virtual": "redraw"},
+        {"method.active_bits": 2},
+        *({"method.virtual_dtype": dtype} for dtype in ("float16", "bfloat16", "float8")),
+    ],
+    ids=str,
+)
+def test_every_setting_learns(settings):
+    rows = finish(small_training(settings | {"data.train_size": 400, "train.rounds": 8}))
+    assert rows[-1]["accuracy"] > 0.6

@@ -1,0 +1,149 @@
+"""What every row of the method table must do."""
+
+from contextlib import closing
+from functools import cache
+
+import pytest
+import torch
+from flwr.serverapp.strategy import Strategy
+
+from fl_lightning.models.tensors import all_finite
+from fl_lightning.runs.loop import Training
+from fl_lightning.settings.methods import METHODS
+from fl_lightning.wire.state import ClientState
+from fl_lightning.wire.trees import dump_tree, load_tree
+from tests.jobs import finish, record_payloads, small_job, small_training
+
+each_method = pytest.mark.parametrize("method", METHODS)
+
+
+def job(method, **more):
+    return {
+        "method.name": method,
+        "data.partition": "dirichlet",
+        "data.augment": True,
+        "train.rounds": 6,
+        "train.momentum": 0.5,
+        "train.weight_decay": 1e-3,
+        "train.schedule": "cosine",
+        "network.shares": [0.6, 0.4],
+        **more,
+    }
+
+
+@cache
+def undisturbed(method):
+    return finish(small_training(job(method)))
+
+
+@each_method
+def test_it_is_a_flower_strategy_that_learns(method):
+    training = small_training({"method.name": method, "data.train_size": 300, "train.rounds": 8})
+    rows = finish(training)
+    assert isinstance(training.strategy, Strategy)
+    assert rows[-1]["train_loss"] < 0.95 * rows[0]["train_loss"]
+    assert rows[-1]["accuracy"] > 0.25
+    assert all_finite(training.strategy.models()[""].values())
+
+
+@each_method
+def test_the_meter_equals_the_length_of_what_the_clients_saw(method):
+    training = small_training(job(method))
+    seen = record_payloads(training.engine)
+    for _ in range(3):
+        seen.clear()
+        row = training.run_round()
+        for way in ("uplink", "downlink"):
+            lengths = [len(part) for d, _, payload in seen if d == way for part in payload.values()]
+            assert row[f"{way}_bytes"] == sum(lengths) > 0
+            assert row[f"{way}_bytes_group_1"] + row[f"{way}_bytes_group_2"] == sum(lengths)
+
+
+@each_method
+def test_the_seed_alone_decides_the_result(method):
+    torch.manual_seed(123)
+    before = torch.get_rng_state()
+    assert finish(small_training(job(method))) == undisturbed(method)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert finish(small_training(job(method, seed=1))) != undisturbed(method)
+
+
+@each_method
+def test_a_client_needs_only_its_record_between_messages(method):
+    training = small_training(job(method))
+    worker = training.engine._worker
+    answer = worker._answer
+
+    def forgetful(message):
+        reply = answer(message)
+        for node in worker._nodes.values():
+            node.state = ClientState.from_record(node.state.to_record())
+        for tensor in worker._tensors.values():
+            tensor.data.fill_(7)
+        return reply
+
+    worker._answer = forgetful
+    assert finish(training) == undisturbed(method)
+
+
+@each_method
+def test_saved_state_continues_the_run_exactly(method):
+    training = small_training(job(method))
+    while not training.finished:
+        training.run_round()
+        server, clients = dump_tree(training.state_dict()), list(training.engine.snapshot())
+        training = small_training(job(method))
+        training.load_state_dict(load_tree(server))
+        training.engine.restore(clients)
+    assert finish(training) == undisturbed(method)
+
+
+@each_method
+@pytest.mark.parametrize("cut", [slice(None, -1), slice(0)], ids=["short", "empty"])
+def test_any_truncated_part_is_an_error(method, cut):
+    probe = small_training(job(method))
+    seen = record_payloads(probe.engine)
+    probe.run_round(), probe.run_round()
+    for way, kind in {(d, name.split("/")[0]) for d, _, payload in seen for name in payload}:
+        training = small_training(job(method))
+        _truncate(training.engine._worker, way, kind, cut)
+        with pytest.raises(RuntimeError, match=r"client \d.* (bytes|damaged)"):
+            training.run_round(), training.run_round()
+
+
+def _truncate(worker, way, kind, cut):
+    answer = worker._answer
+
+    def damage(message):
+        for name, array in message.content["payload"].items():
+            if name.split("/")[0] == kind:
+                array.data = array.data[cut]
+        return message
+
+    if way == "downlink":
+        worker._answer = lambda message: answer(damage(message))
+    else:
+        worker._answer = lambda message: damage(answer(message))
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one worker", "two workers"])
+def actors(request):
+    """Real Ray actors, shared between the methods because starting one imports torch."""
+    overrides = {"engine.name": "ray", "engine.workers": request.param}
+    with closing(small_training(overrides).engine) as engine:
+        yield engine
+
+
+@each_method
+def test_ray_gives_the_result_of_local(method, actors):
+    actors.take(small_job(job(method)))
+    assert finish(Training(actors)) == undisturbed(method)
+
+
+@each_method
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_it_trains_and_repeats_on_a_gpu(method):
+    first, second = (small_training(job(method, **{"engine.device": "cuda"})) for _ in range(2))
+    assert finish(first) == finish(second)
+    assert all(tensor.is_cuda for tensor in first.engine._worker._tensors.values())
+    assert first.rows[0]["loss"] == pytest.approx(undisturbed(method)[0]["loss"], rel=0.2)

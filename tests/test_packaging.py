@@ -1,0 +1,26 @@
+import os
+import subprocess
+import sys
+import zipfile
+
+from tests.jobs import REPOSITORY, SMALL, words
+
+
+def test_the_wheel_runs_a_shipped_config_from_another_folder(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=REPOSITORY, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+        shipped = {name for name in wheel.namelist() if name.endswith(".toml")}
+    assert shipped == {
+        path.relative_to(REPOSITORY).as_posix() for path in REPOSITORY.glob("configs/**/*.toml")
+    }
+
+    script = "import fl_lightning.cli.main as cli; print(cli.__file__); cli.main()"
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, "run", "digits", *words(SMALL)],
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        text=True,
+    )
+    assert output.startswith(str(tmp_path / "site"))
+    assert "round 3/3" in output
