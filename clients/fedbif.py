@@ -11,8 +11,8 @@ from clients.whole_model import Classifier, WholeModelClient
 from fl_lightning.data.batches import Shard
 from fl_lightning.models.tensors import assign, layer_weights
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.methods import FedBiFSettings
 from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
 from fl_lightning.wire.packing import pack
 from fl_lightning.wire.payload import Payload, Tensors, read_plain, write_plain

@@ -13,7 +13,8 @@ from torch import nn
 
 from fl_lightning.data.examples import Task
 from fl_lightning.errors import RunError
-from fl_lightning.models.tensors import copy_of, tensors_of
+from fl_lightning.models.tensors import copy_of, layer_weights, share_equal, tensors_of
+from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.wire.messages import from_record, request
 from fl_lightning.wire.payload import Payload, Tensors, WireError
@@ -46,6 +47,7 @@ class FederatedStrategy(Strategy):
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         self.config, self.task, self.roster = config, task, roster
         self.weights = copy_of(tensors_of(model))
+        self._layer_weights = layer_weights(model)
 
     @abstractmethod
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
@@ -61,7 +63,10 @@ class FederatedStrategy(Strategy):
         return self.aggregate(round_, self.exchange(round_, grid, payloads))
 
     def participants(self, round_: int) -> list[int]:
-        return list(range(len(self.roster.sizes)))
+        order = Draw(self.config.seed, "participants", round_).for_numpy()
+        return sorted(
+            order.permutation(self.config.data.clients)[: self.config.clients_per_round].tolist()
+        )
 
     def exchange(self, round_: int, grid: Grid, payloads: Mapping[int, Payload]) -> Replies:
         return self._opened(grid.send_and_receive(self._requests(round_, payloads)))
@@ -69,6 +74,10 @@ class FederatedStrategy(Strategy):
     def models(self) -> dict[str, Tensors]:
         """Return the models to test and save, by the suffix of their columns and files."""
         return {"": self.weights}
+
+    def sparsity(self, weights: Tensors, round_: int) -> float:
+        """Return the share of weights that are exactly zero in a model that ended `round_`."""
+        return share_equal([weights[name] for name in self._layer_weights], 0)
 
     def summarise(self, traffic: Traffic) -> dict[str, Any]:
         """Return the method's entries of summary.json."""

@@ -1,18 +1,31 @@
 """A job's first model."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
 from fl_lightning.data.examples import Task
 from fl_lightning.models.cnn import cnn
+from fl_lightning.models.resnet import resnet
+from fl_lightning.models.vgg import vgg11
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.sections import ModelSettings
+
+_ARCHITECTURES: dict[str, Callable[[Task, ModelSettings], nn.Sequential]] = {
+    "cnn": lambda task, settings: cnn(task, settings.widths),
+    "vgg11": lambda task, _: vgg11(task),
+    "vgg11-half": lambda task, _: vgg11(task, base_width=32),
+    "resnet18": lambda task, _: resnet(task, (2, 2, 2, 2)),
+    "resnet34": lambda task, _: resnet(task, (3, 4, 6, 3)),
+}
 
 
 def build_model(config: Config, task: Task) -> nn.Sequential:
     """Return the model on the CPU. The same seed gives the same weights in every process."""
     with Draw(config.seed, "model").as_default():
-        return cnn(task, config.model.widths)
+        return _ARCHITECTURES[config.model.name](task, config.model)
 
 
 def place(model: nn.Module, device: torch.device) -> None:

@@ -25,14 +25,14 @@ def halved_area(height: int, width: int, times: int) -> int:
     return max(1, height >> times) * max(1, width >> times)
 
 
-def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+def convolution(inputs: int, outputs: int, stride: int = 1, bias: bool = False) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=bias)
 
 
-def convolution_block(inputs: int, outputs: int, pool: bool) -> nn.Sequential:
+def convolution_block(inputs: int, outputs: int, pool: bool, bias: bool = False) -> nn.Sequential:
     """Return convolution, BatchNorm, ReLU and, if asked for, a pool."""
     block = nn.Sequential()
-    block.add_module("conv", convolution(inputs, outputs))
+    block.add_module("conv", convolution(inputs, outputs, bias=bias))
     block.add_module("norm", BatchNorm(outputs))
     # ReLU and max commute, and after the pool there is a quarter as much to rectify.
     if pool:

@@ -1,6 +1,6 @@
 """A model as named tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,14 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     # NaN and infinity survive a maximum, and the host waits for the device only once.
     peaks = [tensor.detach().float().abs().max() for tensor in tensors if tensor.numel()]
     return not peaks or bool(torch.stack(peaks).isfinite().all())
+
+
+def share_equal(tensors: Sequence[Tensor], value: float) -> float:
+    return sum(int((t == value).sum()) for t in tensors) / max(1, sum(t.numel() for t in tensors))
+
+
+def trained_names(model: nn.Module) -> list[str]:
+    return [name for name, tensor in model.named_parameters() if tensor.requires_grad]
 
 
 def layer_weights(model: nn.Module, *, last: bool = True) -> list[str]:

@@ -6,7 +6,8 @@ import tomli_w
 from pydantic import SerializeAsAny
 
 from fl_lightning.settings.fields import ConflictError, Section, whole
-from fl_lightning.settings.methods import METHODS, Method, MethodSettings
+from fl_lightning.settings.method_settings import MethodSettings
+from fl_lightning.settings.methods import METHODS, Method
 from fl_lightning.settings.sections import (
     DataSettings,
     EngineSettings,
@@ -33,9 +34,19 @@ class Config(Section):
         """The job's row of the method table."""
         return METHODS[self.method.name]
 
+    @property
+    def clients_per_round(self) -> int:
+        chosen = self.train.clients_per_round
+        return self.data.clients if chosen == "all" else chosen
+
     def resolved(self) -> "Config":
         """Fill in the defaults that follow from other settings, and check that all fit together."""
-        return self.model_copy(update={"network": self._resolved_network()})
+        if self.clients_per_round > self.data.clients:
+            raise ConflictError(
+                "train.clients_per_round", f"must be at most data.clients ({self.data.clients})"
+            )
+        method = self.method.resolved(self.train)
+        return self.model_copy(update={"method": method, "network": self._resolved_network()})
 
     def _resolved_network(self) -> NetworkSettings:
         network, given = self.network, self.network.model_fields_set

@@ -8,7 +8,7 @@ from fl_lightning.settings.fields import Section, listed, one_of, real, whole
 
 MAX_CLIENTS = 10_000
 DATASETS = ("digits", "cifar10", "cifar100", "svhn", "fashion-mnist", "mnist", "folder", "npz")
-MODELS = ("cnn",)
+MODELS = ("cnn", "vgg11", "vgg11-half", "resnet18", "resnet34")
 
 
 class DataSettings(Section):
@@ -56,6 +56,8 @@ class TrainSettings(Section):
     """SGD weight decay."""
     schedule: Annotated[str, one_of("constant", "cosine")] = "constant"
     """The learning rate over the rounds: `constant`, or `cosine` from full towards zero."""
+    clients_per_round: Annotated[int | Literal["all"], whole(1, word="all")] = "all"
+    """How many clients take part in a round, drawn by the seed."""
     evaluate_every: Annotated[int, whole(1)] = 1
     """Rounds between test passes. The last round always has one."""
 

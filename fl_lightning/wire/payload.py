@@ -6,6 +6,7 @@ the data, and each side knows from its own model how long a part must be.
 
 import math
 import struct
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -81,3 +82,11 @@ def read_plain(
         name: decode_plain(part(payload, f"plain/{name}"), like[name].shape, like[name].dtype)
         for name in (like if names is None else names)
     }
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> bytes:
+    """Return the CRC-32 of the tensors' plain encoding, in the order of their names."""
+    value = 0
+    for name in sorted(tensors):
+        value = zlib.crc32(encode_plain(tensors[name]), value)
+    return encode_count(value)

@@ -1,0 +1,32 @@
+"""DAdaQuant's client: use the width that the server chose, and report the received model's loss."""
+
+import torch
+import torch.nn.functional as F
+
+from clients.base import require_finite
+from clients.updates import UpdateClient
+from fl_lightning.data.batches import Shard
+from fl_lightning.models.tensors import assign
+from fl_lightning.wire.codecs import FixedWidth
+from fl_lightning.wire.payload import Payload, decode_count, encode_number, part, read_plain
+from fl_lightning.wire.state import ClientState
+
+
+class DAdaQuantClient(UpdateClient):
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+        received = read_plain(payload, self.tensors)
+        assign(self.tensors, received)
+        reply = {"received_loss": encode_number(self._loss(shard))}
+        codec = FixedWidth(decode_count(part(payload, "bits")))
+        return reply | self.upload(received, round_, shard, codec)
+
+    @torch.no_grad()
+    def _loss(self, shard: Shard) -> float:
+        self.model.eval()
+        total, size = torch.zeros((), device=self.device), self.config.train.batch_size
+        for start in range(0, len(shard), size):
+            batch = shard.examples[start : start + size]
+            logits = self.model(shard.normalise(batch.images))
+            total += F.cross_entropy(logits, batch.labels, reduction="sum")
+        require_finite([total])
+        return float(total) / len(shard)

@@ -1,0 +1,35 @@
+"""Clients that train the model they receive, and upload the change through a codec."""
+
+import torch
+from torch import nn
+
+from clients.whole_model import Classifier, WholeModelClient
+from fl_lightning.data.batches import Shard
+from fl_lightning.models.tensors import assign, trained_names
+from fl_lightning.settings.config import Config
+from fl_lightning.wire.codecs import Codec, method_codec
+from fl_lightning.wire.payload import Payload, Tensors, read_plain, write_plain
+from fl_lightning.wire.state import ClientState
+
+
+class UpdateClient(WholeModelClient):
+    def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
+        super().__init__(config, model, device)
+        self.trained = trained_names(model)
+        self.plain = [name for name in self.tensors if name not in self.trained]
+
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+        return self.upload(read_plain(payload, self.tensors), round_, shard)
+
+    def upload(
+        self, received: Tensors, round_: int, shard: Shard, codec: Codec | None = None
+    ) -> Payload:
+        """Train from `received`, and encode the update with `codec` or else the method's own."""
+        codec = codec or method_codec(self.config)
+        assign(self.tensors, received)
+        reply = self.train(Classifier(self.model, self.config.train, round_), round_, shard)
+        generator = shard.draw("uplink", round_).for_torch(self.device)
+        for name in self.trained:
+            update = self.tensors[name].detach() - received[name].to(self.device)
+            reply[f"codes/{name}"] = codec.encode(update, generator)
+        return reply | write_plain(self.tensors, self.plain)

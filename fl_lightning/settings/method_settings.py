@@ -1,0 +1,24 @@
+"""What the settings of every method can say about it, before torch is imported."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+from fl_lightning.settings.fields import Section
+from fl_lightning.settings.sections import TrainSettings
+
+
+class MethodSettings(Section):
+    name: str
+    """The method."""
+
+    def resolved(self, train: TrainSettings) -> Self:
+        """Fill in the defaults that follow from the job."""
+        return self
+
+    def models_kept(self, turns: int) -> float:
+        """Return what a client stows after that many rounds, in float32 copies of the model."""
+        return 0
+
+    def leaner(self) -> Iterator[dict[str, Any]]:
+        """Yield changes to these settings that make clients keep less."""
+        yield from ()

@@ -1,0 +1,86 @@
+"""DAdaQuant (Hönig et al., 2022): more bits as the loss levels off, and for larger clients."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, cast
+
+from torch import nn
+
+from fl_lightning.data.examples import Task
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.whole_model import DAdaQuantSettings
+from fl_lightning.wire.codecs import Codec, FixedWidth
+from fl_lightning.wire.packing import MAX_BITS
+from fl_lightning.wire.payload import Payload, Tensors, decode_number, encode_count, part
+from fl_lightning.wire.roster import Roster
+from strategies.base import Metrics, Replies
+from strategies.updates import QuantizedUpdates
+
+
+def client_bit_widths(sizes: Sequence[int], mean_width: int) -> list[int]:
+    """Return max(1, round(p_k^⅔ · √(a / b))), where a = Σ p^⅔ and b = Σ p² / m²."""
+    total = sum(sizes)
+    shares = [size / total for size in sizes]
+    a = sum(p ** (2 / 3) for p in shares)
+    b = sum(p**2 for p in shares) / mean_width**2
+    return [min(MAX_BITS, max(1, round(p ** (2 / 3) * math.sqrt(a / b)))) for p in shares]
+
+
+@dataclass
+class Schedule:
+    """The width m over time."""
+
+    width: int
+    held: int = 0
+    """Rounds since the width last changed."""
+    averages: list[float] = field(default_factory=list)
+    """The last φ values of F_t = ψ · F_(t−1) + (1 − ψ) · G_t."""
+
+    def observe(self, loss: float, settings: DAdaQuantSettings) -> None:
+        """Take in G_t, and double the width if F_t ≥ F_(t+1−φ)."""
+        psi, phi = settings.psi, int(settings.phi)
+        average = psi * self.averages[-1] + (1 - psi) * loss if self.averages else loss
+        self.averages = [*self.averages, average][-phi:]
+        self.held += 1
+        if self.held >= phi and average >= self.averages[0]:
+            self.width, self.held = min(2 * self.width, settings.max_bits), 0
+
+
+class DAdaQuant(QuantizedUpdates):
+    columns = (*QuantizedUpdates.columns, "scheduled_bits", "received_loss")
+
+    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
+        super().__init__(config, task, model, roster)
+        self.settings = cast(DAdaQuantSettings, config.method)
+        self.schedule = Schedule(self.settings.min_bits)
+        self._widths: dict[int, int] = {}
+        self._losses: dict[int, float] = {}
+
+    def codec(self, client: int) -> Codec:
+        return FixedWidth(self._widths[client])
+
+    def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
+        widths = client_bit_widths([self.roster.sizes[k] for k in clients], self.schedule.width)
+        self._widths, self._losses = dict(zip(clients, widths, strict=True)), {}
+        models = super().downlink(round_, clients)
+        return {k: models[k] | {"bits": encode_count(self._widths[k])} for k in clients}
+
+    def decode(self, client: int, payload: Payload) -> Tensors:
+        self._losses[client] = decode_number(part(payload, "received_loss"))
+        return super().decode(client, payload)
+
+    def aggregate(self, round_: int, replies: Replies) -> Metrics:
+        metrics = super().aggregate(round_, replies) | {"scheduled_bits": self.schedule.width}
+        if sizes := {k: self.roster.sizes[k] for k in self._losses}:
+            loss = sum(size * self._losses[k] for k, size in sizes.items()) / sum(sizes.values())
+            self.schedule.observe(loss, self.settings)
+            metrics["received_loss"] = loss
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"schedule": asdict(self.schedule)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.schedule = Schedule(**state["schedule"])
