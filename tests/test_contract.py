@@ -22,6 +22,8 @@ def job(method, **more):
         "method.name": method,
         "data.partition": "dirichlet",
         "data.augment": True,
+        "data.clients": 4,
+        "train.clients_per_round": 3,
         "train.rounds": 6,
         "train.momentum": 0.5,
         "train.weight_decay": 1e-3,
@@ -54,6 +56,7 @@ def test_the_meter_equals_the_length_of_what_the_clients_saw(method):
         seen.clear()
         row = training.run_round()
         for way in ("uplink", "downlink"):
+            assert len({client for d, client, _ in seen if d == way}) == 3
             lengths = [len(part) for d, _, payload in seen if d == way for part in payload.values()]
             assert row[f"{way}_bytes"] == sum(lengths) > 0
             assert row[f"{way}_bytes_group_1"] + row[f"{way}_bytes_group_2"] == sum(lengths)

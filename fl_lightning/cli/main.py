@@ -1,5 +1,6 @@
 """The commands. Each checks its input before it imports torch."""
 
+import json
 import logging
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import fl_lightning
 from fl_lightning.cli import listing
 from fl_lightning.errors import InputError, RunError
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config
+from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config, reread_config
 
 app = typer.Typer(
     add_completion=False,
@@ -75,6 +76,36 @@ def run(
 
         result = start(config, folder, observer)
     print_result(result)
+
+
+@app.command()
+def evaluate(
+    path: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)],
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", hidden=True)
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure a finished run's model.
+
+    Prints its test accuracy, sparsity and Lipschitz constant. data.root and engine.* may be
+    overridden, for a run that was trained on another machine.
+    """
+    folder = RunFolder.existing(path)
+    if (status := folder.read_summary().get("status", "running")) != "finished":
+        raise InputError(f"the run in {path} has no final model: its status is {status}")
+    config = reread_config(folder.config_path, parse_overrides(words or []))
+
+    from fl_lightning.analysis.evaluation import evaluate
+
+    measures = evaluate(folder, config)
+    if as_json:
+        print(json.dumps(measures))
+        return
+    width = max(map(len, measures)) + 1
+    for name, value in measures.items():
+        is_share = name.startswith(("accuracy", "sparsity"))
+        print(f"{name:{width}}", f"{value:.2%}" if is_share else f"{value:.4g}")
 
 
 @app.command("list")

@@ -1,5 +1,6 @@
 """A data set divided for one job: the clients' shares, the validation set and the test set."""
 
+import hashlib
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -27,6 +28,19 @@ class Federation:
     @property
     def sizes(self) -> list[int]:
         return np.diff(self.bounds).tolist()
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(examples.images.nbytes for examples in (self.train, *self.held_out.values()))
+
+    def fingerprint(self) -> str:
+        """Return a hash of every example and of who holds it."""
+        digest = hashlib.sha256(repr(self.bounds).encode())
+        for examples in (self.train, *self.held_out.values()):
+            digest.update(repr(tuple(examples.images.shape)).encode())
+            digest.update(examples.images.contiguous().numpy().data)
+            digest.update(examples.labels.numpy().data)
+        return digest.hexdigest()
 
     def share(self, client: int) -> Examples:
         return self.train[self.bounds[client] : self.bounds[client + 1]]

@@ -11,6 +11,7 @@ from typing import Any
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
+from fl_lightning.data.examples import Task
 from fl_lightning.engines.flower_private import Run, act_as_server, set_message_id
 from fl_lightning.engines.worker import FIRST_NODE_ID, Job
 from fl_lightning.models.build import model_bytes
@@ -32,6 +33,10 @@ Snapshot = Iterable[tuple[int, str, bytes]]
 class Score:
     accuracy: float
     loss: float
+
+
+def test_batch_size(task: Task) -> int:
+    return min(512, max(1, TEST_BATCH_PIXELS // (task.height * task.width)))
 
 
 def pin(sizes: Sequence[int], workers: int) -> list[int]:
@@ -103,7 +108,7 @@ class Engine(Grid):
     def evaluate(self, weights: Tensors, split: str = "test") -> Score:
         """Test a model. The batches and the order of the sum do not depend on the workers."""
         task, count = self.job.federation.task, len(self.job.federation.held_out[split])
-        size = min(512, max(1, TEST_BATCH_PIXELS // (task.height * task.width)))
+        size = test_batch_size(task)
         batches = [slice(start, start + size) for start in range(0, count, size)]
         each, payload = -(-len(batches) // self.workers), write_plain(weights)
         calls = [

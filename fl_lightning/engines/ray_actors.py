@@ -34,10 +34,8 @@ class Actor:
 
 def _store_bytes(job: Job, workers: int) -> int:
     """Size Ray's object store for the data and the calls under way, not at 30% of memory."""
-    federation = job.federation
-    data = sum(e.images.nbytes for e in (federation.train, *federation.held_out.values()))
-    call = max(CALL_BYTES, model_bytes(job.config, federation.task))
-    return 2 * data + 2 * (CALLS_AHEAD + 1) * workers * call
+    call = max(CALL_BYTES, model_bytes(job.config, job.federation.task))
+    return 2 * job.federation.image_bytes + 2 * (CALLS_AHEAD + 1) * workers * call
 
 
 class RayEngine(Engine):

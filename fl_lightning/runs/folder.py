@@ -84,6 +84,40 @@ class RunFolder:
             raise InputError(f"--out {out}: {folder.nearest_existing()} is not a folder")
         return folder
 
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> Self:
+        folder = cls(Path(os.path.expanduser(path)))  # noqa: PTH111
+        if not os.path.isfile(folder.config_path):  # noqa: PTH113
+            raise InputError(f"{path} is not a run folder: it has no config.toml")
+        return folder
+
+    @property
+    def config_path(self) -> Path:
+        return self.path / "config.toml"
+
+    def model_path(self, suffix: str = "") -> Path:
+        return self.path / f"model{suffix}.safetensors"
+
+    def read_summary(self) -> dict[str, Any]:
+        """Return summary.json, or nothing if the run was stopped before it wrote one."""
+        path = self.path / "summary.json"
+        try:
+            summary = dict(json.loads(path.read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (OSError, TypeError, ValueError) as error:
+            raise InputError(f"cannot read {path}: {error}") from None
+        if summary.get("format") != RUN_FORMAT:
+            raise InputError(
+                f"{path} has format {summary.get('format')}, but this fl-lightning reads format "
+                f"{RUN_FORMAT}; upgrade it"
+            )
+        return summary
+
+    def require_same_data(self, fingerprint: str) -> None:
+        if self.read_summary().get("data_fingerprint", fingerprint) != fingerprint:
+            raise InputError(f"the data under data.root has changed since the run in {self.path}")
+
     def nearest_existing(self) -> Path:
         return next(p for p in (self.path, *self.path.absolute().parents) if os.path.lexists(p))
 
@@ -93,11 +127,11 @@ class RunFolder:
         for number in itertools.count(2):
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                with (self.path / "config.toml").open("x", encoding="utf-8") as file:
+                with self.config_path.open("x", encoding="utf-8") as file:
                     file.write(config.to_toml())
                 return
             except OSError as error:
-                if not os.path.lexists(self.path / "config.toml") or error.filename is None:
+                if not os.path.lexists(self.config_path) or error.filename is None:
                     raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
                 if not self._numbered:
                     raise self._taken() from None

@@ -41,6 +41,7 @@ class Training:
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         strategy = import_object(self.config.row.strategy)
         self.strategy: FederatedStrategy = strategy(self.config, self.task, model, self.roster)
+        self.data_fingerprint = engine.job.federation.fingerprint()
         self.rows: list[Row] = []
         self.traffic = Traffic()
         self._began = time.perf_counter()

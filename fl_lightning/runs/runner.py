@@ -1,5 +1,6 @@
 """A run from start to finish: data, engine, rounds, and the folder that records them."""
 
+import shutil
 from contextlib import ExitStack, closing, suppress
 
 import torch
@@ -12,8 +13,9 @@ from fl_lightning.engines.ray_actors import RayEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import RunError
 from fl_lightning.runs.folder import Result, RunFolder
+from fl_lightning.runs.footprint import require_room
 from fl_lightning.runs.loop import Training
-from fl_lightning.runs.model_file import model_file
+from fl_lightning.runs.model_file import write_model
 from fl_lightning.runs.observer import Observer
 from fl_lightning.runs.summary import summarise
 from fl_lightning.settings.config import Config
@@ -30,10 +32,14 @@ def start(config: Config, folder: RunFolder, observer: Observer) -> Result:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(config.engine.threads)
         observer.preparing(f"reading {config.data.name}")
-        job = Job(config, load_federation(config))
+        federation = load_federation(config)
+        footprint = require_room(config, federation, folder.nearest_existing())
+        folder.create(config)
+        scratch = folder.path.absolute() / "scratch"
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        job = Job(config, federation, scratch if footprint.stows_on_disk else None)
         observer.preparing("starting the clients")
         training = Training(stack.enter_context(closing(open_engine(job))))
-        folder.create(config)
         return _train(training, folder, observer)
 
 
@@ -46,8 +52,7 @@ def _train(training: Training, folder: RunFolder, observer: Observer) -> Result:
             folder.append_metrics(training.run_round())
             observer.progressed(training.rows)
         for suffix, weights in training.strategy.models().items():
-            content = model_file(training.config, training.task, weights)
-            folder.write(f"model{suffix}.safetensors", content)
+            write_model(folder.model_path(suffix), training.config, training.task, weights)
         summary = summarise(training, "finished")
         folder.write_summary(summary)
     except KeyboardInterrupt:

@@ -24,6 +24,7 @@ def summarise(training: Training, status: str, error: str | None = None) -> dict
     return summary | {
         "parameters": training.parameters,
         "task": asdict(training.task),
+        "data_fingerprint": training.data_fingerprint,
         "versions": _versions(),
         "hardware": _hardware(training),
     }

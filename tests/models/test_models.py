@@ -33,3 +33,30 @@ def test_the_cnn_trains_on_one_image_of_any_shape(shape):
     logits.sum().backward()
     assert logits.shape == (1, 10)
     assert logits.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "count"),
+    [
+        ("resnet18", 10, 11_173_962),
+        ("resnet34", 100, 21_328_292),
+        ("vgg11", 10, 9_756_426),
+        # convolutions, their biases and BatchNorms, and a head of 256, 256 and 10
+        ("vgg11-half", 10, 2_304_864 + 3 * 1376 + 2 * (256 * 256 + 256) + 2570),
+    ],
+)
+def test_parameter_counts(name, classes, count):
+    with torch.device("meta"):
+        model = model_for({"model.name": name}, classes=classes)
+        assert model(torch.empty(2, 3, 32, 32)).shape == (2, classes)
+    assert sum(p.numel() for p in model.parameters()) == count
+
+
+def test_resnet18_is_torchvisions_with_a_small_stem():
+    from torchvision.models import resnet18
+
+    theirs, ours = resnet18(num_classes=10), model_for({"model.name": "resnet18"})
+    theirs.conv1, theirs.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+    theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.state_dict().values(), strict=True)))
+    images = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(ours(images), theirs(images))

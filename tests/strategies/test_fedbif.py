@@ -72,3 +72,16 @@ def test_bytes_on_the_reference_job():
 def test_every_setting_learns(settings):
     rows = finish(small_training(settings | {"data.train_size": 400, "train.rounds": 8}))
     assert rows[-1]["accuracy"] > 0.6
+
+
+def test_sparsity_is_the_share_of_codes_that_mean_zero():
+    strategy = strategy_over([-8.0, 0.0, 1.0, 0.0], [1], FEDBIF)
+    assert strategy.initial_sparsity == 0.5
+    strategy.downlink(4, [0])
+    upload = {"codes/weight": pack(torch.tensor([0, 0, 0, 0]), 1)}
+    assert strategy.aggregate(4, [reply_of(0, 1, upload)])["sparsity"] == 0.75
+
+
+def test_a_uniform_first_model_has_one_code_in_sixteen_at_zero():
+    strategy = small_training({"model.widths": [64, 128]}).strategy
+    assert strategy.initial_sparsity == pytest.approx(1 / 16, abs=0.005)

@@ -1,0 +1,136 @@
+"""Estimating a job's memory and disk, so that one that cannot fit is refused before it trains."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_lightning.data.federation import Federation
+from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, test_batch_size
+from fl_lightning.engines.devices import gpus_to_use
+from fl_lightning.engines.ray_actors import worker_count
+from fl_lightning.errors import InputError
+from fl_lightning.machine import available_memory, format_bytes
+from fl_lightning.models.build import build_model, model_bytes
+from fl_lightning.settings.config import Config
+
+STOW_IN_MEMORY_BYTES = 256_000_000
+"""Clients' state goes to disk between rounds when there is more of it than this."""
+
+# benchmarks/memory.py compares the estimate that these give with a real run.
+_PROCESS_BYTES = 500_000_000  # Python with torch and Lightning loaded
+_RAY_BYTES = 300_000_000
+_MODELS_IN_A_WORKER = 10  # weights, gradients, momentum, frozen and virtual bits, payloads
+_MODELS_IN_THE_SERVER = 10  # weights, float64 sums, a decoded reply, payloads, a checkpoint
+
+Change = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes at the peak. Memory is the host's, over all processes."""
+
+    memory: int
+    disk: int
+    stows_on_disk: bool
+
+
+def estimate(config: Config, federation: Federation) -> Footprint:
+    model, clients = model_bytes(config, federation.task), config.data.clients
+    turns = config.train.rounds
+    state = model * min(
+        clients * config.method.models_kept(turns),
+        turns * config.clients_per_round * config.method.models_kept(1),
+    )
+    on_disk = state > STOW_IN_MEMORY_BYTES
+
+    batch = min(config.train.batch_size, max(federation.sizes))
+    # A test pass keeps no graph, so it holds only a few layers' outputs at a time.
+    examples = max(batch, test_batch_size(federation.task) // 4)
+    on_gpu = gpus_to_use(config.engine) > 0
+    worker = _MODELS_IN_A_WORKER * model
+    worker += 0 if on_gpu else examples * _activation_bytes(config, federation)
+    memory = _MODELS_IN_THE_SERVER * model + (0 if on_disk else state)
+    if config.engine.name == "local":
+        memory += worker + _PROCESS_BYTES // 2
+    else:
+        workers = worker_count(config)
+        in_flight = min(CALLS_AHEAD * workers * max(CALL_BYTES, model), clients * model)
+        memory += workers * (worker + _PROCESS_BYTES) + 2 * in_flight
+        memory += _RAY_BYTES + federation.image_bytes
+    disk = model + (state if on_disk else 0)
+    return Footprint(int(memory), int(disk), on_disk)
+
+
+def _activation_bytes(config: Config, federation: Federation) -> int:
+    """Return the bytes of every layer's output for one example, found without computing any."""
+    task, sizes = federation.task, []
+
+    def note(layer: object, inputs: object, output: Tensor) -> None:
+        sizes.append(output.nbytes)
+
+    with torch.device("meta"):
+        model = build_model(config, task).eval()
+        for layer in model.modules():
+            if not any(layer.children()):
+                layer.register_forward_hook(note)
+        model(torch.empty(1, task.channels, task.height, task.width))
+    return 2 * sum(sizes)  # and as much again for gradients and the allocator's slack
+
+
+def require_room(config: Config, federation: Federation, folder: Path) -> Footprint:
+    """Return the job's footprint, or refuse it and name settings with which it would fit."""
+    memory, disk = available_memory(), shutil.disk_usage(folder).free
+
+    def fits(change: Change) -> bool:
+        footprint = estimate(_changed(config, change), federation)
+        return footprint.memory <= memory and footprint.disk <= disk
+
+    footprint = estimate(config, federation)
+    shortages = [
+        f"about {format_bytes(needed)} of {what}, but {format_bytes(free)} is free"
+        for what, needed, free in (
+            ("memory", footprint.memory, memory),
+            (f"disk under {folder}", footprint.disk, disk),
+        )
+        if needed > free
+    ]
+    if not shortages:
+        return footprint
+
+    ladders = list(_ladders(config))
+    remedies = [change for ladder in ladders if (change := next(filter(fits, ladder), None))]
+    together = {key: value for ladder in ladders if ladder for key, value in ladder[-1].items()}
+    if not remedies and fits(together):
+        remedies = [together]
+    spelled = [" ".join(f"{key}={value}" for key, value in r.items()) for r in remedies]
+    advice = "it would fit with " + ", or ".join(spelled) if spelled else _LAST_RESORT
+    raise InputError(f"this job needs {', and '.join(shortages)}; {advice}")
+
+
+_LAST_RESORT = "choose a smaller model.name or fewer data.clients, or make room"
+
+
+def _ladders(config: Config) -> Iterator[list[Change]]:
+    """Yield series of changes, each step of which saves more than the one before."""
+    yield [{f"method.{key}": value for key, value in c.items()} for c in config.method.leaner()]
+    if config.engine.name == "ray":
+        fewer = [{"engine.workers": count} for count in _halves(worker_count(config))]
+        yield [*fewer, {"engine.name": "local"}]
+    yield [{"train.batch_size": size} for size in _halves(config.train.batch_size)]
+
+
+def _halves(number: int) -> list[int]:
+    return [number >> shift for shift in range(1, number.bit_length())]
+
+
+def _changed(config: Config, change: Change) -> Config:
+    for key, value in change.items():
+        table, name = key.split(".")
+        section = getattr(config, table).model_copy(update={name: value})
+        config = config.model_copy(update={table: section})
+    return config

@@ -1,0 +1,37 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.jobs import small_run
+
+
+def test_it_reproduces_the_last_round(cli):
+    last = small_run(out="a").metrics[-1]
+    status, output, _ = cli("evaluate", "a", "--json")
+    measures = json.loads(output)
+    assert status == 0
+    assert measures.pop("lipschitz") > 0
+    assert measures == {key: last[key] for key in ("accuracy", "loss", "sparsity")}
+    assert cli("evaluate", "a")[1].split()[:2] == ["accuracy", f"{last['accuracy']:.2%}"]
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("config.toml", None, "a is not a run folder"),
+        ("model.safetensors", None, "cannot read a/model.safetensors"),
+        ("model.safetensors", lambda data: data[:-9], "cannot read a/model.safetensors"),
+        ("summary.json", lambda data: data.replace(b"finished", b"failed"), "status is failed"),
+        ("summary.json", lambda data: data.replace(b'"format": 1', b'"format": 9'), "format 9"),
+        ("config.toml", lambda data: data.replace(b"seed = 0", b"seed = 1"), "has changed"),
+        ("config.toml", lambda data: data.replace(b"    8,", b"    9,"), "is not the model"),
+    ],
+)
+def test_a_folder_that_cannot_be_evaluated_says_why(cli, file, change, cause):
+    small_run({"train.rounds": 1}, out="a")
+    path = Path("a", file)
+    path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+    status, _, errors = cli("evaluate", "a")
+    assert status == 2
+    assert cause in errors
