@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
+from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -34,6 +35,11 @@ def quietly() -> Iterator[None]:
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
+
+
+def fabric_on(device: torch.device) -> Fabric:
+    with quietly():
+        return Fabric(accelerator=device.type, devices=1, plugins=[LightningEnvironment()])
 
 
 def fit(module: LightningModule, batches: Iterable[Batch], device: torch.device) -> None:

@@ -1,7 +1,5 @@
 """Clients that train the whole model for a round, under a Lightning Trainer."""
 
-from collections.abc import Iterable
-
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule
@@ -10,6 +8,7 @@ from torch import Tensor, nn
 from clients.base import Client, require_finite
 from clients.lightning_setup import fit
 from fl_lightning.data.batches import Batch, Batches, Shard
+from fl_lightning.models.optimizer import sgd
 from fl_lightning.models.tensors import tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
@@ -33,11 +32,7 @@ class Classifier(LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.sgd(self.model.parameters())
-
-    def sgd(self, parameters: Iterable[Tensor]) -> torch.optim.SGD:
-        momentum, decay = self.settings.momentum, self.settings.weight_decay
-        return torch.optim.SGD(parameters, self.lr, momentum, weight_decay=decay, foreach=True)
+        return sgd(self.model.parameters(), self.lr, self.settings)
 
 
 class WholeModelClient(Client):

@@ -1,5 +1,6 @@
 """Averages over clients, built one reply at a time so that replies need not be held."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 import torch
@@ -10,7 +11,7 @@ from strategies.base import Metrics, Replies, reading
 
 
 class WeightedMean:
-    """Σ p_k · x_k for named tensors, with p_k a client's share of the examples added.
+    """Σ p_k · x_k for named tensors, with p_k a client's share among those that sent the tensor.
 
     Sums are in float64, so a value on which all clients agree comes back exactly. An integer
     tensor of `like` stays an integer.
@@ -18,19 +19,19 @@ class WeightedMean:
 
     def __init__(self) -> None:
         self._sums: Tensors = {}
-        self._examples = 0
+        self._examples: Counter[str] = Counter()
 
     def add(self, tensors: Mapping[str, Tensor], examples: int) -> None:
         for name, tensor in tensors.items():
             if name not in self._sums:
                 self._sums[name] = torch.zeros_like(tensor, dtype=torch.float64)
             self._sums[name].add_(tensor, alpha=examples)
-        self._examples += examples
+            self._examples[name] += examples
 
     def result(self, like: Mapping[str, Tensor]) -> Tensors:
         means = {}
         for name, total in self._sums.items():
-            mean, dtype = total / self._examples, like[name].dtype
+            mean, dtype = total / self._examples[name], like[name].dtype
             means[name] = (mean if dtype.is_floating_point else mean.round()).to(dtype)
         return means
 

@@ -22,6 +22,7 @@ def job(method, **more):
         "method.name": method,
         "data.partition": "dirichlet",
         "data.augment": True,
+        "model.widths": [16, 8],
         "data.clients": 4,
         "train.clients_per_round": 3,
         "train.rounds": 6,
@@ -40,7 +41,9 @@ def undisturbed(method):
 
 @each_method
 def test_it_is_a_flower_strategy_that_learns(method):
-    training = small_training({"method.name": method, "data.train_size": 300, "train.rounds": 8})
+    training = small_training(
+        job(method, **{"data.train_size": 400, "data.augment": False, "data.partition": "iid"})
+    )
     rows = finish(training)
     assert isinstance(training.strategy, Strategy)
     assert rows[-1]["train_loss"] < 0.95 * rows[0]["train_loss"]
@@ -141,6 +144,14 @@ def actors(request):
 def test_ray_gives_the_result_of_local(method, actors):
     actors.take(small_job(job(method)))
     assert finish(Training(actors)) == undisturbed(method)
+
+
+@pytest.mark.parametrize(("clients", "batch_size"), [(10, 13), (50, 3)])
+def test_the_papers_joined_batches_give_one_result_on_both_engines(actors, clients, batch_size):
+    sizes = {"data.clients": clients, "train.batch_size": batch_size, "data.train_size": 300}
+    overrides = job("heterosfl", **sizes) | {"train.clients_per_round": "all", "train.rounds": 2}
+    actors.take(small_job(overrides))
+    assert finish(Training(actors)) == finish(small_training(overrides))
 
 
 @each_method

@@ -31,3 +31,18 @@ def test_changing_only_the_method_gives_table_2(name, sign_step, dq_step, phi):
         0.9,
         phi,
     )
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if "heterosfl" in name])
+def test_a_split_baseline_gets_the_same_nominal_reduction(name):
+    def reductions(method):
+        config = read_config(name, {"method.name": method})
+        channels, groups = config.model.cuts()[config.model.cut], len(config.network.shares)
+        return [config.method.nominal_reduction(group, channels) for group in range(groups)]
+
+    expected = reductions("heterosfl")
+    assert (expected[0], expected[-1]) == ((32, 2) if "cifar100" in name else (256, 16))
+    assert (
+        reductions("sample-reduce") == reductions("split-topk") == reductions("hetbl") == expected
+    )
+    assert set(reductions("idbl")) == {expected[0]}

@@ -7,15 +7,15 @@ import torch
 from fl_lightning.analysis.lipschitz import lipschitz_constant
 from fl_lightning.data.batches import Normalise
 from fl_lightning.data.federation import load_federation
-from fl_lightning.engines.devices import gpus_to_use, own_device
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.machine import usable_cpus
 from fl_lightning.models.build import build_model, place
+from fl_lightning.models.devices import gpus_to_use, own_device
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.loop import Training
-from fl_lightning.runs.model_file import read_model
+from fl_lightning.runs.model_file import read_models
 from fl_lightning.settings.config import Config
 
 
@@ -23,13 +23,9 @@ def evaluate(folder: RunFolder, config: Config) -> dict[str, Any]:
     gpus_to_use(config.engine)
     federation = load_federation(config)
     folder.require_same_data(federation.fingerprint())
-    engine = LocalEngine(Job(config, federation))
-    strategy = Training(engine).strategy
-    models = {
-        suffix: read_model(folder.model_path(suffix), like)
-        for suffix, like in strategy.models().items()
-    }
-    scores = {suffix: engine.evaluate(weights) for suffix, weights in models.items()}
+    training = Training(LocalEngine(Job(config, federation)))
+    models = read_models(folder, training.strategy.models())
+    scores = training.test(models)
 
     model, device = build_model(config, federation.task), own_device(config.engine)
     assign(tensors_of(model), models[""])
@@ -39,6 +35,6 @@ def evaluate(folder: RunFolder, config: Config) -> dict[str, Any]:
     return {
         **{f"accuracy{suffix}": score.accuracy for suffix, score in scores.items()},
         "loss": scores[""].loss,
-        "sparsity": strategy.sparsity(models[""], config.train.rounds),
+        "sparsity": training.strategy.sparsity(models[""], config.train.rounds),
         "lipschitz": lipschitz_constant(model, test, Normalise(federation.task, device)),
     }

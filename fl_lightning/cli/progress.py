@@ -91,6 +91,11 @@ def print_result(result: Result) -> None:
         bits = summary[f"{way}_bits_per_parameter"]
         lines[way] = f"{format_bytes(summary[f'{way}_bytes'])} ({bits:.2f} bits per parameter)"
     lines["saving"] = f"{summary['saving']:.1f}× over float32"
+    if summary.get("measured_reduction"):
+        lines["reduction"] = (
+            f"{summary['nominal_reduction']:g}× nominal and {summary['measured_reduction']:.1f}× "
+            "measured, for the slowest group"
+        )
     lines["time"] = (
         f"{summary['wall_seconds']:,.1f} s of training, "
         f"{summary['simulated_seconds']:,.1f} s on the simulated links"

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, Engine, Pending
-from fl_lightning.engines.devices import gpus_to_use
 from fl_lightning.engines.ray_session import local_ray
 from fl_lightning.engines.worker import Job, Worker
 from fl_lightning.errors import RunError
 from fl_lightning.machine import usable_cpus
 from fl_lightning.models.build import model_bytes
+from fl_lightning.models.devices import gpus_to_use
 from fl_lightning.settings.config import Config
 
 

@@ -13,9 +13,9 @@ from flwr.common.constant import ErrorCode
 from fl_lightning.app import Node, client_app
 from fl_lightning.data.batches import Normalise, Shard
 from fl_lightning.data.federation import Federation
-from fl_lightning.engines.devices import own_device
 from fl_lightning.engines.flower_private import RUN_ID, SERVER_NODE_ID
 from fl_lightning.models.build import build_model, place
+from fl_lightning.models.devices import own_device
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import import_object

@@ -7,11 +7,13 @@ from torch import nn
 
 from fl_lightning.data.examples import Task
 from fl_lightning.models.cnn import cnn
-from fl_lightning.models.resnet import resnet
+from fl_lightning.models.resnet import PaddedShortcut, resnet
+from fl_lightning.models.split import with_bottleneck
 from fl_lightning.models.vgg import vgg11
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import ModelSettings
+from fl_lightning.settings.split import SplitSettings
 
 _ARCHITECTURES: dict[str, Callable[[Task, ModelSettings], nn.Sequential]] = {
     "cnn": lambda task, settings: cnn(task, settings.widths),
@@ -19,13 +21,18 @@ _ARCHITECTURES: dict[str, Callable[[Task, ModelSettings], nn.Sequential]] = {
     "vgg11-half": lambda task, _: vgg11(task, base_width=32),
     "resnet18": lambda task, _: resnet(task, (2, 2, 2, 2)),
     "resnet34": lambda task, _: resnet(task, (3, 4, 6, 3)),
+    "resnet20": lambda task, _: resnet(task, (3, 3, 3), base_width=16, shortcut=PaddedShortcut),
 }
 
 
 def build_model(config: Config, task: Task) -> nn.Sequential:
     """Return the model on the CPU. The same seed gives the same weights in every process."""
     with Draw(config.seed, "model").as_default():
-        return _ARCHITECTURES[config.model.name](task, config.model)
+        model = _ARCHITECTURES[config.model.name](task, config.model)
+        if isinstance(config.method, SplitSettings) and (widths := config.method.widths()):
+            cut = int(config.model.cut)
+            model = with_bottleneck(model, cut, config.model.cuts()[cut], widths[-1])
+    return model
 
 
 def place(model: nn.Module, device: torch.device) -> None:

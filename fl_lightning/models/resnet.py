@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_lightning.data.examples import Task
@@ -12,6 +13,17 @@ Shortcut = Callable[[int, int], nn.Module]
 
 def projection(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride=2, bias=False), BatchNorm(outputs))
+
+
+class PaddedShortcut(nn.Module):
+    """Every second pixel, with zeros for the new channels: no parameters."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.padding = (outputs - inputs) // 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding))
 
 
 class ResidualBlock(nn.Module):

@@ -95,9 +95,6 @@ class RunFolder:
     def config_path(self) -> Path:
         return self.path / "config.toml"
 
-    def model_path(self, suffix: str = "") -> Path:
-        return self.path / f"model{suffix}.safetensors"
-
     def read_summary(self) -> dict[str, Any]:
         """Return summary.json, or nothing if the run was stopped before it wrote one."""
         path = self.path / "summary.json"

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from fl_lightning.data.federation import Federation
 from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, test_batch_size
-from fl_lightning.engines.devices import gpus_to_use
 from fl_lightning.engines.ray_actors import worker_count
 from fl_lightning.errors import InputError
 from fl_lightning.machine import available_memory, format_bytes
 from fl_lightning.models.build import build_model, model_bytes
+from fl_lightning.models.devices import gpus_to_use
+from fl_lightning.models.split import halves
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.split import SplitSettings
 
 STOW_IN_MEMORY_BYTES = 256_000_000
 """Clients' state goes to disk between rounds when there is more of it than this."""
@@ -51,10 +53,16 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     batch = min(config.train.batch_size, max(federation.sizes))
     # A test pass keeps no graph, so it holds only a few layers' outputs at a time.
     examples = max(batch, test_batch_size(federation.task) // 4)
-    on_gpu = gpus_to_use(config.engine) > 0
+    example = 0 if gpus_to_use(config.engine) else _activation_bytes(config, federation)
     worker = _MODELS_IN_A_WORKER * model
-    worker += 0 if on_gpu else examples * _activation_bytes(config, federation)
+    worker += examples * example
     memory = _MODELS_IN_THE_SERVER * model + (0 if on_disk else state)
+    if isinstance(config.method, SplitSettings):
+        with torch.device("meta"):
+            front, _ = halves(build_model(config, federation.task), int(config.model.cut))
+        # Each client holds a front, its gradient and momentum, and all batches are live at once.
+        memory += 3 * clients * sum(parameter.nbytes for parameter in front.parameters())
+        memory += batch * config.clients_per_round * max(1, len(config.method.widths())) * example
     if config.engine.name == "local":
         memory += worker + _PROCESS_BYTES // 2
     else:

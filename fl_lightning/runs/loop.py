@@ -5,13 +5,14 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fl_lightning.engines.base import Engine
+from fl_lightning.engines.base import Engine, Score
 from fl_lightning.errors import RunError
 from fl_lightning.models.build import build_model
 from fl_lightning.runs.meter import Meter
 from fl_lightning.runs.observer import Row
 from fl_lightning.settings.imports import import_object
 from fl_lightning.wire.links import Links
+from fl_lightning.wire.payload import Tensors
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import DIRECTIONS, Traffic
 
@@ -82,7 +83,7 @@ class Training:
 
     def _scores(self) -> dict[str, float]:
         models = self.strategy.models()
-        scores = {suffix: self.engine.evaluate(weights) for suffix, weights in models.items()}
+        scores = self.test(models)
         if not math.isfinite(scores[""].loss):
             raise RunError("the global model's loss is NaN or infinite; try a smaller train.lr")
         values = {f"accuracy{suffix}": score.accuracy for suffix, score in scores.items()}
@@ -91,6 +92,12 @@ class Training:
             score = self.engine.evaluate(models[""], "validation")
             values |= {"validation_accuracy": score.accuracy, "validation_loss": score.loss}
         return values
+
+    def test(self, models: Mapping[str, Tensors]) -> dict[str, Score]:
+        """Return each model's score. One that goes by two names is tested once."""
+        distinct = {id(weights): weights for weights in models.values()}
+        scores = {key: self.engine.evaluate(weights) for key, weights in distinct.items()}
+        return {suffix: scores[id(weights)] for suffix, weights in models.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {

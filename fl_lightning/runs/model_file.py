@@ -1,6 +1,7 @@
 """The trained model as a plain state dict in safetensors."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,22 +11,39 @@ from fl_lightning.data.examples import Task
 from fl_lightning.errors import InputError
 from fl_lightning.models.build import build_model
 from fl_lightning.models.tensors import assign, copy_of, tensors_of
-from fl_lightning.runs.folder import RUN_FORMAT, replacing
+from fl_lightning.runs.folder import RUN_FORMAT, RunFolder, replacing
 from fl_lightning.settings.config import Config
 from fl_lightning.wire.payload import Tensors
 
 
-def write_model(path: Path, config: Config, task: Task, weights: Tensors) -> None:
-    """The file's metadata says how inputs are normalised."""
+def _files(folder: RunFolder, models: Mapping[str, Tensors]) -> dict[str, Path]:
+    """Return each model's file. Another name for the main model shares its file."""
+    return {
+        suffix: folder.path / f"model{'' if weights is models[''] else suffix}.safetensors"
+        for suffix, weights in models.items()
+    }
+
+
+def write_models(
+    folder: RunFolder, config: Config, task: Task, models: Mapping[str, Tensors]
+) -> None:
+    """A file's metadata says how inputs are normalised."""
     model = build_model(config, task)
-    assign(tensors_of(model), weights)
     # One entry, since safetensors writes several in a random order and runs are compared by hash.
     metadata = {"fl-lightning": json.dumps({"format": RUN_FORMAT, **asdict(task)})}
-    with replacing(path) as file:
-        file.write(safetensors.torch.save(copy_of(model.state_dict()), metadata))
+    for path, suffix in {path: suffix for suffix, path in _files(folder, models).items()}.items():
+        assign(tensors_of(model), models[suffix])
+        with replacing(path) as file:
+            file.write(safetensors.torch.save(copy_of(model.state_dict()), metadata))
 
 
-def read_model(path: Path, like: Tensors) -> Tensors:
+def read_models(folder: RunFolder, like: Mapping[str, Tensors]) -> dict[str, Tensors]:
+    files = _files(folder, like)
+    models = {path: _read(path, like[""]) for path in dict.fromkeys(files.values())}
+    return {suffix: models[path] for suffix, path in files.items()}
+
+
+def _read(path: Path, like: Tensors) -> Tensors:
     try:
         saved = safetensors.torch.load(path.read_bytes())
     except (OSError, safetensors.SafetensorError) as error:

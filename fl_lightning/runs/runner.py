@@ -7,15 +7,15 @@ import torch
 
 from fl_lightning.data.federation import load_federation
 from fl_lightning.engines.base import Engine
-from fl_lightning.engines.devices import gpus_to_use
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.ray_actors import RayEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import RunError
+from fl_lightning.models.devices import gpus_to_use
 from fl_lightning.runs.folder import Result, RunFolder
 from fl_lightning.runs.footprint import require_room
 from fl_lightning.runs.loop import Training
-from fl_lightning.runs.model_file import write_model
+from fl_lightning.runs.model_file import write_models
 from fl_lightning.runs.observer import Observer
 from fl_lightning.runs.summary import summarise
 from fl_lightning.settings.config import Config
@@ -51,8 +51,7 @@ def _train(training: Training, folder: RunFolder, observer: Observer) -> Result:
         while not training.finished:
             folder.append_metrics(training.run_round())
             observer.progressed(training.rows)
-        for suffix, weights in training.strategy.models().items():
-            write_model(folder.model_path(suffix), training.config, training.task, weights)
+        write_models(folder, training.config, training.task, training.strategy.models())
         summary = summarise(training, "finished")
         folder.write_summary(summary)
     except KeyboardInterrupt:

@@ -15,6 +15,7 @@ from fl_lightning.settings.sections import (
     NetworkSettings,
     TrainSettings,
 )
+from fl_lightning.settings.split import SplitSettings
 
 CONFIG_FORMAT = 1
 
@@ -45,12 +46,18 @@ class Config(Section):
             raise ConflictError(
                 "train.clients_per_round", f"must be at most data.clients ({self.data.clients})"
             )
-        method = self.method.resolved(self.train)
-        return self.model_copy(update={"method": method, "network": self._resolved_network()})
+        method, model = self.method.resolved(self.train), self.model
+        network = self._resolved_network()
+        if isinstance(method, SplitSettings):
+            model = model.with_cut()
+            method.check(network.group_sizes(self.data.clients), model.cuts()[int(model.cut)])
+        return self.model_copy(update={"method": method, "model": model, "network": network})
 
     def _resolved_network(self) -> NetworkSettings:
         network, given = self.network, self.network.model_fields_set
         groups = len(network.shares if "shares" in given else network.mbps)
+        if not given & {"shares", "mbps"} and isinstance(self.method, SplitSettings):
+            groups = self.method.groups() or 1
         shares = network.shares if "shares" in given else (1 / groups,) * groups
         mbps = network.mbps if "mbps" in given else network.mbps * groups
         if abs(sum(shares) - 1) > 0.011:  # thirds may be written 0.33

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fl_lightning.settings import whole_model
+from fl_lightning.settings import split, whole_model
 from fl_lightning.settings.method_settings import MethodSettings
 
 
@@ -16,6 +16,14 @@ class Method:
     client: str
     codec: str | None = None
     """A class that both halves build from the method's settings, for the uplink."""
+
+
+def _split(
+    description: str,
+    settings: type[MethodSettings],
+    strategy: str = "strategies.split:SplitLearning",
+) -> Method:
+    return Method(description, settings, strategy, "clients.split:SplitClient")
 
 
 METHODS = {
@@ -57,5 +65,15 @@ METHODS = {
         whole_model.FedBiFSettings,
         "strategies.fedbif:FedBiF",
         "clients.fedbif:FedBiFClient",
+    ),
+    "sfl": _split("split learning, sending all activations", split.SplitSettings),
+    "sample-reduce": _split("split, on a part of each epoch", split.SampleReduceSettings),
+    "split-topk": _split("split, sending the largest activations", split.SplitTopKSettings),
+    "idbl": _split("split, all through the narrowest bottleneck", split.IdBLSettings),
+    "hetbl": _split("split, with a bottleneck for each group", split.HetBLSettings),
+    "heterosfl": _split(
+        "hetbl, with knowledge shared between the widths",
+        split.HeteroSFLSettings,
+        "strategies.heterosfl:HeteroSFL",
     ),
 }

@@ -2,13 +2,19 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from fl_lightning.settings.fields import Section, listed, one_of, real, whole
+from fl_lightning.settings.fields import ConflictError, Section, listed, one_of, real, whole
 
 MAX_CLIENTS = 10_000
 DATASETS = ("digits", "cifar10", "cifar100", "svhn", "fashion-mnist", "mnist", "folder", "npz")
-MODELS = ("cnn", "vgg11", "vgg11-half", "resnet18", "resnet34")
+MODELS = ("cnn", "vgg11", "vgg11-half", "resnet18", "resnet34", "resnet20")
+# For each model that can be cut: its usual cut, and the channels at each cut.
+_CUTS = {
+    "vgg11": (3, {2: 128, 3: 256, 4: 256}),
+    "vgg11-half": (3, {2: 64, 3: 128, 4: 128}),
+    "resnet20": (5, {3: 16, 4: 32, 5: 32}),
+}
 
 
 class DataSettings(Section):
@@ -39,6 +45,28 @@ class ModelSettings(Section):
     """The architecture."""
     widths: Annotated[tuple[Annotated[int, whole(1, 8192)], ...], listed(16)] = (16, 32, 64)
     """`cnn` only: the channels of each convolution."""
+    cut: Annotated[int | Literal["auto"], whole(0, word="auto")] = "auto"
+    """Split methods only: the convolutions (for ResNet20, the blocks) on the client. `auto` is 3
+    for VGG11, 5 for ResNet20, and all but the last for `cnn`."""
+
+    def cuts(self) -> dict[int, int]:
+        """Return the channels at each place where the model can be cut."""
+        if self.name == "cnn":
+            return dict(enumerate(self.widths, 1))
+        return _CUTS[self.name][1] if self.name in _CUTS else {}
+
+    def with_cut(self) -> Self:
+        """Resolve and check `cut`, for a split method."""
+        if not self.cuts():
+            raise ConflictError(
+                "model.name", f"a split method needs one of cnn, {', '.join(_CUTS)}"
+            )
+        usual = _CUTS[self.name][0] if self.name in _CUTS else max(1, len(self.widths) - 1)
+        cut = usual if self.cut == "auto" else self.cut
+        if cut not in self.cuts():
+            choices = ", ".join(map(str, self.cuts()))
+            raise ConflictError("model.cut", f"must be one of {choices} for {self.name}")
+        return self.model_copy(update={"cut": cut})
 
 
 class TrainSettings(Section):
@@ -50,6 +78,8 @@ class TrainSettings(Section):
     """Examples in one client's batch."""
     lr: Annotated[float, real(above=0)] = 0.1
     """The clients' SGD learning rate."""
+    server_lr: Annotated[float | Literal["auto"], real(above=0, word="auto")] = "auto"
+    """Split methods only: the learning rate of the server's half. `auto` is `lr`."""
     momentum: Annotated[float, real(at_least=0, below=1)] = 0.0
     """SGD momentum."""
     weight_decay: Annotated[float, real(at_least=0)] = 0.0

@@ -35,3 +35,12 @@ def test_a_folder_that_cannot_be_evaluated_says_why(cli, file, change, cause):
     status, _, errors = cli("evaluate", "a")
     assert status == 2
     assert cause in errors
+
+
+def test_a_split_run_is_evaluated_through_each_width(cli):
+    job = {"method.name": "heterosfl", "method.channels": [1, 4], "data.train_size": 600}
+    last = small_run(job, out="a").metrics[-1]
+    measures = json.loads(cli("evaluate", "a", "--json")[1])
+    for key in ("accuracy", "accuracy_width_1", "accuracy_width_4", "loss"):
+        assert measures[key] == last[key]
+    assert last["accuracy"] == last["accuracy_width_4"] != last["accuracy_width_1"]

@@ -40,6 +40,7 @@ def test_the_cnn_trains_on_one_image_of_any_shape(shape):
     [
         ("resnet18", 10, 11_173_962),
         ("resnet34", 100, 21_328_292),
+        ("resnet20", 10, 269_722),
         ("vgg11", 10, 9_756_426),
         # convolutions, their biases and BatchNorms, and a head of 256, 256 and 10
         ("vgg11-half", 10, 2_304_864 + 3 * 1376 + 2 * (256 * 256 + 256) + 2570),

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -89,3 +90,31 @@ def test_an_error_is_one_line_that_names_the_setting(text, message):
 def test_a_misspelt_config_gets_a_suggestion():
     with pytest.raises(InputError, match=r"named digit; did you mean digits\?"):
         read_config("digit")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model.cut=5", "model.cut = 5: must be one of 2, 3, 4 for vgg11"),
+        ("model.name=resnet20 model.cut=0", "must be one of 3, 4, 5 for resnet20"),
+        ("model.name=cnn model.cut=4", "must be one of 1, 2, 3 for cnn"),
+        ("model.name=resnet18", "needs one of cnn, vgg11, vgg11-half, resnet20"),
+        ("method.channels=1,257", "each must be between 1 and 256"),
+        ("method.channels=1,4,16", "one value for each of the 2 groups"),
+        ("method.channels=16,1", "narrowest (slowest group) first"),
+        ("method.name=split-topk method.reduction=4", "one value for each of the 2 groups"),
+        ("data.clients=1", "no client would train width 16"),
+        ("train.clients_per_round=11", "at most data.clients (10)"),
+    ],
+)
+def test_a_split_that_cannot_be_made_is_refused_with_the_choices(overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read_config("heterosfl/cifar10", parse_overrides(overrides.split()))
+
+
+@pytest.mark.parametrize(
+    ("shares", "clients", "sizes"),
+    [([0.7, 0.3], 10, [7, 3]), ([0.2, 0.8], 50, [10, 40]), ([0.33] * 3, 10, [4, 3, 3])],
+)
+def test_groups_get_their_shares(shares, clients, sizes):
+    assert read("", f"network.shares={shares}").network.group_sizes(clients) == sizes

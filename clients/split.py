@@ -1,0 +1,127 @@
+"""The client of every split method: it holds the model's front, and never sees the back.
+
+A round opens with the averaged front. Each reply is a batch's activations, and each further message
+their gradient. The reply to the last gradient is the trained front.
+"""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from clients.base import Client, require_finite
+from clients.lightning_setup import fabric_on, quietly
+from fl_lightning.data.batches import Batches, Shard
+from fl_lightning.models.optimizer import momentum_of, set_lr, sgd
+from fl_lightning.models.split import halves, narrowed
+from fl_lightning.models.tensors import assign, tensors_of
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.settings.split import SplitSettings
+from fl_lightning.wire.activations import write_batch
+from fl_lightning.wire.links import Links
+from fl_lightning.wire.payload import (
+    Payload,
+    Tensors,
+    decode_count,
+    decode_plain,
+    encode_plain,
+    read_plain,
+    write_plain,
+)
+from fl_lightning.wire.state import ClientState
+
+
+class Front(LightningModule):
+    """Driven by Fabric, since a Trainer cannot pause between forward and backward."""
+
+    def __init__(self, layers: nn.Module, settings: TrainSettings) -> None:
+        super().__init__()
+        self.layers, self.settings = layers, settings
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return cast(Tensor, self.layers(inputs))
+
+    def configure_optimizers(self) -> torch.optim.SGD:
+        return sgd(self.parameters(), self.settings.lr, self.settings)
+
+
+@dataclass
+class _Live:
+    """What is built from a client's state. `tensors` and the momentum are that state's own."""
+
+    front: Any
+    optimizer: torch.optim.SGD
+    tensors: Tensors
+    batches: Batches | None = None
+    sent: Tensor | None = None
+    """The values whose gradient is awaited, with their graph."""
+
+
+class SplitClient(Client):
+    def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
+        super().__init__(config, model, device)
+        self.settings = cast(SplitSettings, config.method)
+        self.group_of = Links(config).group_of
+        self.fabric = fabric_on(device)
+
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+        live: _Live = state.live or self._revive(shard, state)
+        opens_round = "gradients" not in payload
+        if opens_round or live.batches is None:
+            count = self.settings.examples(self.group_of[shard.client], len(shard))
+            live.batches = Batches(shard, round_, self.config.train.local_epochs, count)
+            set_lr(live.optimizer, self.config.train.lr * self.config.train.lr_factor(round_))
+
+        if opens_round:
+            assign(live.tensors, read_plain(payload, live.tensors))
+            step = 0
+        else:
+            self._backward(payload["gradients"], live, round_, shard, state.get("step"))
+            step = state.get("step") + 1
+        state.keep("step", step)
+
+        if step == len(live.batches):
+            require_finite(live.tensors.values())
+            return write_plain(live.tensors)
+        live.sent, reply = self._forward(live, round_, shard, step)
+        if "counts" in payload:
+            counts = shard.examples.labels.bincount(minlength=decode_count(payload["counts"]))
+            reply["counts"] = encode_plain(counts)
+        return reply
+
+    def _forward(self, live: _Live, round_: int, shard: Shard, step: int) -> tuple[Tensor, Payload]:
+        inputs, labels = cast(Batches, live.batches)[step]
+        with shard.draw("dropout", round_, step).as_default(self.device):
+            activations = live.front(inputs)
+        require_finite([activations])
+        kept = self.settings.kept(self.group_of[shard.client], activations[0].numel())
+        return write_batch(activations, labels, len(shard.task.classes), kept)
+
+    def _backward(self, data: bytes, live: _Live, round_: int, shard: Shard, step: int) -> None:
+        sent, live.sent = live.sent, None
+        if sent is None:
+            # The graph was lost between two messages. The statistics have seen this batch already.
+            statistics = [(buffer, buffer.clone()) for buffer in live.front.buffers()]
+            sent, _ = self._forward(live, round_, shard, step)
+            for buffer, before in statistics:
+                buffer.data.copy_(before)
+        self.fabric.backward(sent, decode_plain(data, sent.shape).to(self.device))
+        live.optimizer.step()
+        live.optimizer.zero_grad()
+
+    def _revive(self, shard: Shard, state: ClientState) -> _Live:
+        front, _ = halves(self.model, int(self.config.model.cut))
+        layers = narrowed(front, self.settings.width(self.group_of[shard.client])).train()
+        module = Front(layers, self.config.train)
+        optimizer = module.configure_optimizers()
+        with quietly():
+            wrapped = self.fabric.setup_module(module)
+        tensors, momentum = tensors_of(layers), momentum_of(optimizer)
+        for slot, own in {"front": tensors, "momentum": momentum}.items():
+            assign(own, state.get(slot) or {})
+            state.keep(slot, own)
+        state.live = _Live(wrapped, optimizer, tensors)
+        return state.live

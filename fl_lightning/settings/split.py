@@ -1,0 +1,111 @@
+"""The settings of the split methods, and what they make each group of clients send."""
+
+import math
+from typing import Annotated, ClassVar
+
+from fl_lightning.settings.fields import ConflictError, listed, real, whole
+from fl_lightning.settings.method_settings import MethodSettings
+
+
+class SplitSettings(MethodSettings):
+    tau: Annotated[float, real(at_least=0)] = 5.0
+    """τ, the strength of logit calibration. 0 turns it off."""
+    count_floor: Annotated[float, real(above=0)] = 1.0
+    """The count that calibration assumes for a class that a client lacks."""
+
+    per_group: ClassVar[str | None] = None
+    """The setting that has one entry for each group."""
+
+    def groups(self) -> int | None:
+        """Return the number of groups that these settings are for, if it matters."""
+        return len(getattr(self, self.per_group)) if self.per_group else None
+
+    def check(self, group_sizes: list[int], cut_channels: int) -> None:
+        """Raise a ConflictError unless these settings fit the groups and the cut."""
+        if self.groups() not in (None, len(group_sizes)):
+            raise ConflictError(
+                f"method.{self.per_group}",
+                f"must list one value for each of the {len(group_sizes)} groups in network.shares",
+            )
+
+    def widths(self) -> list[int]:
+        """Return the bottleneck widths in use, narrowest first; none without a bottleneck."""
+        return []
+
+    def width(self, group: int) -> int | None:
+        return None
+
+    def examples(self, group: int, held: int) -> int:
+        """Return how many of its examples a client trains on in an epoch."""
+        return held
+
+    def kept(self, group: int, values: int) -> int | None:
+        """Return how many of an example's activations are sent with positions, if they are."""
+        return None
+
+    def nominal_reduction(self, group: int, cut_channels: int) -> float:
+        """Return the paper's factor for a group, which counts activation values alone."""
+        return cut_channels / (self.width(group) or cut_channels)
+
+
+class ReductionSettings(SplitSettings):
+    reduction: Annotated[tuple[Annotated[float, real(at_least=1)], ...], listed(64)] = (32.0, 2.0)
+    """For each group, slowest first: it sends one part in this many."""
+
+    per_group = "reduction"
+
+    def nominal_reduction(self, group: int, cut_channels: int) -> float:
+        return self.reduction[group]
+
+
+class SampleReduceSettings(ReductionSettings):
+    def examples(self, group: int, held: int) -> int:
+        return math.ceil(held / self.reduction[group])
+
+
+class SplitTopKSettings(ReductionSettings):
+    def kept(self, group: int, values: int) -> int:
+        return math.ceil(values / self.reduction[group])
+
+
+class HetBLSettings(SplitSettings):
+    channels: Annotated[tuple[Annotated[int, whole(1)], ...], listed(64)] = (1, 16)
+    """For each group, slowest first: the channels of its bottleneck."""
+
+    per_group = "channels"
+
+    def check(self, group_sizes: list[int], cut_channels: int) -> None:
+        super().check(group_sizes, cut_channels)
+        if self.widths()[-1] > cut_channels:
+            raise ConflictError(
+                "method.channels",
+                f"each must be between 1 and {cut_channels}, the channels at this model.cut",
+            )
+        if list(self.channels) != sorted(self.channels):
+            raise ConflictError("method.channels", "must list the narrowest (slowest group) first")
+        used = {self.width(group) for group, size in enumerate(group_sizes) if size}
+        if unused := [width for width in self.widths() if width not in used]:
+            raise ConflictError(
+                "network.shares",
+                f"no client would train width {unused[0]}; raise its share or data.clients",
+            )
+
+    def widths(self) -> list[int]:
+        return sorted({self.width(group) for group in range(len(self.channels))})
+
+    def width(self, group: int) -> int:
+        return self.channels[group]
+
+
+class IdBLSettings(HetBLSettings):
+    def width(self, group: int) -> int:
+        return self.channels[0]
+
+
+class HeteroSFLSettings(HetBLSettings):
+    alpha: Annotated[float, real(at_least=0)] = 1.0
+    """α, the weight of narrow-to-wide knowledge sharing."""
+    theta: Annotated[float, real(at_least=0, at_most=1)] = 0.1
+    """θ: a class is under-represented at a width whose clients hold less than this share of it."""
+    w2n: bool = True
+    """Teach a narrower width from the next wider one. If false, it learns from the labels."""

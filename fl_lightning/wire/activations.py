@@ -1,0 +1,77 @@
+"""What crosses the cut in one step: a batch's activations and labels up, their gradients down.
+
+Activations travel channels last, as float32. With top-k, only the largest of each example do, and
+their positions are packed at the width that an example's size needs.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_lightning.wire.packing import pack, unpack
+from fl_lightning.wire.payload import (
+    Payload,
+    WireError,
+    decode_plain,
+    encode_plain,
+    expect_length,
+    part,
+)
+
+
+def label_type(classes: int) -> np.dtype:
+    return np.min_scalar_type(classes - 1).newbyteorder("<")
+
+
+@dataclass(frozen=True)
+class Received:
+    """One client's batch at the server."""
+
+    values: Tensor
+    """What was sent, and so what a gradient is returned for."""
+    activations: Tensor
+    """count × height × width × channels, computed from `values`."""
+    labels: Tensor
+
+
+def write_batch(
+    activations: Tensor, labels: Tensor, classes: int, kept: int | None
+) -> tuple[Tensor, Payload]:
+    """Return the values that are sent, still in the client's graph, and the payload."""
+    values = activations.permute(0, 2, 3, 1).flatten(1)
+    payload = {"labels": labels.cpu().numpy().astype(label_type(classes)).tobytes()}
+    if kept is not None:
+        positions = values.detach().abs().topk(kept, sorted=False).indices
+        payload["positions"] = pack(positions, _position_bits(values.shape[1]))
+        values = values.gather(1, positions)
+    return values, payload | {"activations": encode_plain(values)}
+
+
+def read_batch(
+    payload: Payload,
+    count: int,
+    shape: tuple[int, int, int],
+    classes: int,
+    kept: int | None,
+    device: torch.device,
+) -> Received:
+    size, data = math.prod(shape), part(payload, "labels")
+    expect_length(data, count * label_type(classes).itemsize, f"{count} labels")
+    labels = np.frombuffer(data, label_type(classes)).astype(np.int64)
+    if labels.max() >= classes:
+        raise WireError("the labels are damaged")
+    values = decode_plain(part(payload, "activations"), (count, kept or size))
+    dense = values = values.to(device).requires_grad_()
+    if kept is not None:
+        positions = unpack(part(payload, "positions"), count * kept, _position_bits(size), device)
+        if int(positions.max()) >= size:
+            raise WireError("the positions are damaged")
+        dense = values.new_zeros(count, size).scatter(1, positions.long().view(count, kept), values)
+    return Received(values, dense.view(count, *shape), torch.from_numpy(labels).to(device))
+
+
+def _position_bits(size: int) -> int:
+    return max(1, (size - 1).bit_length())

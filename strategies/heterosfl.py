@@ -1,0 +1,74 @@
+"""HeteroSFL: nested bottlenecks, with knowledge shared both ways between neighbouring widths.
+
+For an example from a client of width w, the loss is the calibrated loss at w plus, for each pair of
+neighbouring widths up to w,
+
+    KL(wide ‖ narrow) + α · KL(narrow ‖ wide, over the wider width's under-represented classes)
+
+with the teacher detached in each. That is Eq. 9 to 11 of the paper's appendix, for any number of
+groups.
+"""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fl_lightning.settings.split import HeteroSFLSettings
+from strategies.split import JoinedBatch, SplitLearning
+from strategies.split_losses import (
+    calibrated_loss,
+    distillation,
+    distillation_over,
+    under_represented,
+)
+
+
+def shared_losses(
+    logits: Mapping[int, Tensor],
+    batch: JoinedBatch,
+    rare: Mapping[int, Tensor],
+    settings: HeteroSFLSettings,
+) -> Tensor:
+    """`logits[w]` covers the examples of width w and of all wider ones, which end the batch."""
+    own = []
+    for width, values in logits.items():
+        rows = batch.rows[width]
+        count = rows.stop - rows.start
+        own.append(calibrated_loss(values[:count], batch.labels[rows], batch.offsets[rows]))
+    losses = torch.cat(own)
+    for narrower, wider in pairwise(logits):
+        start, wide = batch.rows[wider].start, logits[wider]
+        narrow = logits[narrower][-len(wide) :]
+        if settings.w2n:
+            terms = distillation(student=narrow, teacher=wide)
+        else:
+            terms = calibrated_loss(narrow, batch.labels[start:], batch.offsets[start:])
+        terms = terms + settings.alpha * distillation_over(
+            rare[wider], student=wide, teacher=narrow
+        )
+        losses = losses + F.pad(terms, (start, 0))
+    return losses
+
+
+class HeteroSFL(SplitLearning):
+    def losses(self, batch: JoinedBatch) -> Tensor:
+        logits = {}
+        for width, rows in batch.rows.items():
+            if rows.start < len(batch.labels):
+                # A narrower width is a slice of what arrived, so it costs no traffic.
+                held = torch.arange(self.widths[-1], device=self.back.device) < width
+                inputs = batch.activations[rows.start :] * held[:, None, None]
+                logits[width] = self.back(inputs, width)
+        rare = {width: self.rare_classes(width) for width in list(logits)[1:]}
+        return shared_losses(logits, batch, rare, cast(HeteroSFLSettings, self.settings))
+
+    def rare_classes(self, width: int) -> Tensor:
+        """Return which classes are under-represented among the clients that reach `width`."""
+        counts = torch.stack(list(self.counts.values()))
+        reach = [self.width_of[client] >= width for client in self.counts]
+        theta = cast(HeteroSFLSettings, self.settings).theta
+        return under_represented(counts[reach].sum(0), counts.sum(0), theta)

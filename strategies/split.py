@@ -1,0 +1,216 @@
+"""Split federated learning: clients hold the model's front, and the server trains the one back.
+
+This is `sfl`, `sample-reduce`, `split-topk`, `idbl` and `hetbl`, which differ only in what a group
+sends, and the base of `heterosfl`.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.serverapp import Grid
+from torch import Tensor, nn
+
+from fl_lightning.data.examples import Task
+from fl_lightning.errors import RunError
+from fl_lightning.models.split import ENCODER, halves, output_shape
+from fl_lightning.models.tensors import assign, copy_of, tensors_of
+from fl_lightning.seeding import Draw
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.split import SplitSettings
+from fl_lightning.wire.activations import Received, read_batch
+from fl_lightning.wire.links import Links
+from fl_lightning.wire.payload import (
+    Payload,
+    Tensors,
+    decode_plain,
+    encode_count,
+    encode_plain,
+    part,
+    read_plain,
+    write_plain,
+)
+from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.traffic import Traffic
+from strategies.averaging import WeightedMean
+from strategies.base import FederatedStrategy, Metrics, Replies, reading
+from strategies.split_back import Back
+from strategies.split_losses import calibrated_loss, calibration_offsets
+from strategies.split_reductions import reductions
+
+
+@dataclass(frozen=True)
+class JoinedBatch:
+    """One step's examples from all clients, those of narrower clients first."""
+
+    activations: Tensor
+    """count × channels × height × width, with zeros in the channels that a client lacks."""
+    labels: Tensor
+    offsets: Tensor
+    """Of logit calibration, for each example and class."""
+    rows: dict[int, slice]
+    """The examples of the clients of each width. A width may have none."""
+
+
+def _by_filter(front: Tensors) -> Tensors:
+    filters = {f"{ENCODER}[{i}]": values for i, values in enumerate(front.get(ENCODER, ()))}
+    return {name: tensor for name, tensor in front.items() if name != ENCODER} | filters
+
+
+class SplitLearning(FederatedStrategy):
+    """`weights` is the averaged front."""
+
+    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
+        super().__init__(config, task, model, roster)
+        self.settings = cast(SplitSettings, config.method)
+        front, back = halves(model, int(config.model.cut))
+        self.weights = copy_of(tensors_of(front))
+        height, width, widest = output_shape(front, task)
+        self._area = height, width
+        self.widths = self.settings.widths() or [widest]
+        self.back = Back(config, back, self.widths)
+        self.group_of = Links(config).group_of
+        self.width_of = [self.settings.width(group) or widest for group in self.group_of]
+        self.counts: dict[int, Tensor] = {}
+        """The class counts of each client that has sent them."""
+
+    def run_round(self, round_: int, grid: Grid) -> Metrics:
+        """Make one exchange a step: the last step's gradients down, this one's activations up."""
+        payloads = self.downlink(round_, self.participants(round_))
+        batch_sizes = {client: self._batch_sizes(client) for client in payloads}
+        fronts: dict[int, Payload] = {}
+        step, loss, examples = 0, 0.0, 0
+        while payloads:
+            batches = {}
+            for client, reply in self.exchange(round_, grid, payloads):
+                if step < len(batch_sizes[client]):
+                    batches[client] = self._read(client, reply, batch_sizes[client][step])
+                else:
+                    fronts[client] = reply
+            if batches:
+                loss += self._step(batches, round_, step)
+                examples += sum(len(batch.labels) for batch in batches.values())
+            payloads = {
+                client: {"gradients": encode_plain(cast(Tensor, batch.values.grad))}
+                for client, batch in batches.items()
+            }
+            step += 1
+        self.aggregate(round_, sorted(fronts.items()))
+        return {"train_loss": loss / examples} if examples else {}
+
+    def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
+        fronts = {width: write_plain(self._front(width)) for width in self.widths}
+        ask = {"counts": encode_count(len(self.task.classes))}
+        return {k: fronts[self.width_of[k]] | ({} if k in self.counts else ask) for k in clients}
+
+    def aggregate(self, round_: int, replies: Replies) -> Metrics:
+        """Average the fronts, each of the encoder's filters over the clients that hold it."""
+        mean = WeightedMean()
+        for client, payload in replies:
+            with reading(client):
+                front = read_plain(payload, self._front(self.width_of[client]))
+            mean.add(_by_filter(front), sum(self._batch_sizes(client)))
+        parts = _by_filter(self.weights)  # views, so that assigning to them changes the front
+        assign(parts, mean.result(parts))
+        return {}
+
+    def losses(self, batch: JoinedBatch) -> Tensor:
+        """Return each example's loss: here the calibrated one, at its client's own width."""
+        return torch.cat(
+            [
+                calibrated_loss(
+                    self.back(batch.activations[rows], width),
+                    batch.labels[rows],
+                    batch.offsets[rows],
+                )
+                for width, rows in batch.rows.items()
+                if rows.stop > rows.start
+            ]
+        )
+
+    def _step(self, batches: Mapping[int, Received], round_: int, step: int) -> float:
+        """Step on the mean loss of the joined batch, and return the sum."""
+        with Draw(self.config.seed, "dropout", round_, step).as_default(self.back.device):
+            losses = self.losses(self._joined(batches))
+        total = float(losses.detach().sum())
+        if not math.isfinite(total):
+            raise RunError(
+                f"the server's loss on the joined batch of clients {', '.join(map(str, batches))} "
+                "is NaN or infinite; try a smaller train.server_lr or train.lr"
+            )
+        self.back.step(losses.mean(), round_)
+        return total
+
+    def _joined(self, batches: Mapping[int, Received]) -> JoinedBatch:
+        parts, labels, class_counts, rows, count = [], [], [], {}, 0
+        for width in self.widths:
+            start = count
+            for client, batch in batches.items():
+                if self.width_of[client] == width:
+                    missing = self.widths[-1] - width
+                    parts.append(
+                        F.pad(batch.activations, (0, missing)) if missing else batch.activations
+                    )
+                    labels.append(batch.labels)
+                    class_counts.append(self.counts[client].expand(len(batch.labels), -1))
+                    count += len(batch.labels)
+            rows[width] = slice(start, count)
+        counts = torch.cat(class_counts).to(self.back.device)
+        return JoinedBatch(
+            torch.cat(parts).permute(0, 3, 1, 2),
+            torch.cat(labels),
+            calibration_offsets(counts, self.settings.tau, self.settings.count_floor),
+            rows,
+        )
+
+    def _read(self, client: int, reply: Payload, count: int) -> Received:
+        classes, shape = len(self.task.classes), (*self._area, self.width_of[client])
+        kept = self.settings.kept(self.group_of[client], math.prod(shape))
+        with reading(client):
+            if client not in self.counts:
+                self.counts[client] = decode_plain(part(reply, "counts"), [classes], torch.int64)
+            return read_batch(reply, count, shape, classes, kept, self.back.device)
+
+    def _batch_sizes(self, client: int) -> list[int]:
+        train = self.config.train
+        count = self.settings.examples(self.group_of[client], self.roster.sizes[client])
+        epoch = [
+            min(train.batch_size, count - start) for start in range(0, count, train.batch_size)
+        ]
+        return epoch * train.local_epochs
+
+    def _front(self, width: int) -> Tensors:
+        return {n: t[:width] if n == ENCODER else t for n, t in self.weights.items()}
+
+    def models(self) -> dict[str, Tensors]:
+        """Return the joined model at each width. A narrow one has zeros for its missing filters."""
+        models = {}
+        for width in self.widths:
+            models[width] = copy_of(self.weights | self.back.tensors(width))
+            if ENCODER in self.weights:
+                models[width][ENCODER][width:] = 0
+        named = {f"_width_{width}": models[width] for width in self.settings.widths()}
+        return {"": models[self.widths[-1]], **named}
+
+    def summarise(self, traffic: Traffic) -> dict[str, Any]:
+        front = sum(t.numel() for name, t in self.weights.items() if name != ENCODER)
+        return reductions(
+            self.config, self.task, self.roster, traffic, front, math.prod(self._area)
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"back": self.back.state(), "counts": self.counts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        assign(self.back.state(), state["back"])
+        self.counts = dict(state["counts"])
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        raise TypeError("a split round has many exchanges: call run_round, not Strategy.start")

@@ -1,0 +1,49 @@
+"""How much less a split run sent than plain `sfl` would have, for the same clients and rounds."""
+
+from collections.abc import Collection
+from typing import Any, cast
+
+from fl_lightning.data.examples import Task
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.split import SplitSettings
+from fl_lightning.wire.activations import label_type
+from fl_lightning.wire.links import Links
+from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.traffic import Traffic
+
+
+def reductions(
+    config: Config, task: Task, roster: Roster, traffic: Traffic, front_values: int, area: int
+) -> dict[str, Any]:
+    """`front_values` is the size of a front without a bottleneck, `area` that of a channel."""
+    channels = config.model.cuts()[int(config.model.cut)]
+    example_bytes, label_bytes = 4 * area * channels, label_type(len(task.classes)).itemsize
+
+    def examples(clients: Collection[int]) -> int:
+        epochs = config.train.local_epochs
+        return sum(epochs * roster.sizes[k] * traffic.turns("uplink", k) for k in clients)
+
+    def overall(clients: Collection[int]) -> float | None:
+        fronts = sum(traffic.turns("uplink", k) + traffic.turns("downlink", k) for k in clients)
+        steps = examples(clients) * (2 * example_bytes + label_bytes)
+        plain = 4 * front_values * fronts + steps + traffic.total(None, clients, "counts")
+        return _ratio(plain, traffic.total(None, clients))
+
+    def of_activations(clients: Collection[int]) -> float | None:
+        sent = sum(traffic.total("uplink", clients, kind) for kind in ("activations", "positions"))
+        return _ratio(examples(clients) * example_bytes, sent)
+
+    groups = Links(config).groups
+    slowest = next(group for group, clients in enumerate(groups) if clients)
+    return {
+        "saving": overall(range(config.data.clients)),
+        "nominal_reduction": cast(SplitSettings, config.method).nominal_reduction(
+            slowest, channels
+        ),
+        "measured_reduction": overall(groups[slowest]),
+        "activation_reductions": [of_activations(clients) for clients in groups],
+    }
+
+
+def _ratio(plain: int, sent: int) -> float | None:
+    return plain / sent if sent else None
