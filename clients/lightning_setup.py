@@ -57,8 +57,11 @@ def fit(module: LightningModule, batches: Iterable[Batch], device: torch.device)
         )
         try:
             trainer.fit(module.train(), batches)
-        except SystemExit:
-            # Lightning answers Ctrl-C by ignoring any further one and exiting with status 1.
+        except SystemExit as stop:
+            if not isinstance(stop.__context__, KeyboardInterrupt):
+                # Lightning would answer SIGTERM with status 0.
+                raise SystemExit(stop.code or 128 + signal.SIGTERM) from None
+            # It answers Ctrl-C by ignoring any further one and exiting with status 1.
             if on_interrupt is not None and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGINT, on_interrupt)
             raise KeyboardInterrupt from None

@@ -7,6 +7,7 @@ from typing import Any
 
 from fl_lightning.runs.folder import Result, RunFolder
 from fl_lightning.runs.observer import Observer
+from fl_lightning.runs.reopening import reopen_config
 from fl_lightning.settings.reader import DEFAULT_CONFIG, read_config
 
 
@@ -30,6 +31,31 @@ def run(
     resolved = read_config(config, overrides)
     folder = RunFolder.vacant(out, Path(config).stem, resolved)
 
-    from fl_lightning.runs.runner import start
+    from fl_lightning.runs.runner import train
 
-    return start(resolved, folder, Observer())
+    return train(resolved, folder, Observer())
+
+
+def resume(folder: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Result:
+    """Go on with a stopped run, to the result that it would have had. Raises as `run` does.
+
+    Args:
+        folder: The run's folder.
+        overrides: Any of ``engine.*``, ``data.root``, ``train.round_timeout`` and a larger
+            ``train.rounds``.
+    """
+    return resume_observed(folder, overrides or {}, Observer())
+
+
+def resume_observed(
+    path: str | os.PathLike[str], overrides: Mapping[str, Any], observer: Observer
+) -> Result:
+    folder = RunFolder.existing(path)
+    with folder.locked():
+        config, summary = reopen_config(folder, overrides, may_extend=True), folder.read_summary()
+        if summary.get("status") == "finished" and summary["rounds"] == config.train.rounds:
+            return folder.result()
+
+        from fl_lightning.runs.runner import train
+
+        return train(config, folder, observer)

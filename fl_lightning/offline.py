@@ -3,6 +3,8 @@
 import os
 import secrets
 
+_confined = False
+
 
 def silence_telemetry() -> None:
     """Turn off telemetry and update checks. Must run before Flower or Ray is imported."""
@@ -16,8 +18,14 @@ def confine_ray() -> None:
 
     Ray reads these once a process, when it is imported. They do not suit a cluster.
     """
+    global _confined
+    _confined = True
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     if "RAY_AUTH_TOKEN_PATH" not in os.environ:
         # Given no token, Ray would write one into the home directory.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+def ray_is_confined() -> bool:
+    return _confined

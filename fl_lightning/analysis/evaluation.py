@@ -11,7 +11,7 @@ from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.machine import usable_cpus
 from fl_lightning.models.build import build_model, place
-from fl_lightning.models.devices import gpus_to_use, own_device
+from fl_lightning.models.devices import own_device
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.loop import Training
@@ -20,7 +20,6 @@ from fl_lightning.settings.config import Config
 
 
 def evaluate(folder: RunFolder, config: Config) -> dict[str, Any]:
-    gpus_to_use(config.engine)
     federation = load_federation(config)
     folder.require_same_data(federation.fingerprint())
     training = Training(LocalEngine(Job(config, federation)))

@@ -10,10 +10,13 @@ import click
 import typer
 
 import fl_lightning
+from fl_lightning.api import resume_observed
 from fl_lightning.cli import listing
+from fl_lightning.cli.progress import print_result, show_progress
 from fl_lightning.errors import InputError, RunError
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config, reread_config
+from fl_lightning.runs.reopening import reopen_config
+from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config
 
 app = typer.Typer(
     add_completion=False,
@@ -21,6 +24,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", hidden=True)]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", hidden=True)]
 
 
 @app.callback(invoke_without_command=True)
@@ -69,21 +76,29 @@ def run(
         print_job(config)
         return
 
-    from fl_lightning.cli.progress import print_result, show_progress
-
     with show_progress() as observer:
-        from fl_lightning.runs.runner import start
+        from fl_lightning.runs.runner import train
 
-        result = start(config, folder, observer)
+        result = train(config, folder, observer)
+    print_result(result)
+
+
+@app.command()
+def resume(path: Folder, words: Overrides = None) -> None:
+    """Go on with a stopped run, to the same result.
+
+    engine.*, data.root and train.round_timeout may be overridden. A larger train.rounds extends
+    the run, finished or not, unless a schedule depends on it.
+    """
+    with show_progress() as observer:
+        result = resume_observed(path, parse_overrides(words or []), observer)
     print_result(result)
 
 
 @app.command()
 def evaluate(
-    path: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)],
-    words: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", hidden=True)
-    ] = None,
+    path: Folder,
+    words: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure a finished run's model.
@@ -94,7 +109,7 @@ def evaluate(
     folder = RunFolder.existing(path)
     if (status := folder.read_summary().get("status", "running")) != "finished":
         raise InputError(f"the run in {path} has no final model: its status is {status}")
-    config = reread_config(folder.config_path, parse_overrides(words or []))
+    config = reopen_config(folder, parse_overrides(words or []), may_extend=False)
 
     from fl_lightning.analysis.evaluation import evaluate
 

@@ -15,13 +15,14 @@ from fl_lightning.settings.config import Config
 
 
 class Lines(Observer):
-    def training(self, config: Config, parameters: int) -> None:
+    def training(self, config: Config, parameters: int, rows: Sequence[Row]) -> None:
         self.rounds = config.train.rounds
         self._counted, self._uplink, self._downlink = 0, 0.0, 0.0
         self._accuracy: float | None = None
         print(
             f"{config.method.name} on {config.data.name}: {config.data.clients} clients, "
-            f"{config.model.name} with {parameters:,} parameters, {config.engine.name} engine",
+            f"{config.model.name} with {parameters:,} parameters, {config.engine.name} engine"
+            + (f", resumed after round {len(rows)}" if rows else ""),
             flush=True,
         )
 
@@ -53,8 +54,8 @@ class Bar(Lines):
     def preparing(self, step: str) -> None:
         self._progress.update(self._task, description=step)
 
-    def training(self, config: Config, parameters: int) -> None:
-        super().training(config, parameters)
+    def training(self, config: Config, parameters: int, rows: Sequence[Row]) -> None:
+        super().training(config, parameters, rows)
         self._progress.update(self._task, description="training")
 
     def progressed(self, rows: Sequence[Row]) -> None:

@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 from fl_lightning.data.examples import Task
 from fl_lightning.engines.flower_private import Run, act_as_server, set_message_id
 from fl_lightning.engines.worker import FIRST_NODE_ID, Job
+from fl_lightning.errors import RunError
 from fl_lightning.models.build import model_bytes
 from fl_lightning.wire.payload import Tensors, write_plain
 
@@ -27,6 +28,10 @@ Pending = Callable[[], Any]
 """Waits for a call to a worker and returns its result."""
 Snapshot = Iterable[tuple[int, str, bytes]]
 """Every slot of every client's state, as (client, slot, content)."""
+
+
+class WorkerLostError(RunError):
+    """A worker died or hung, and its clients' state is gone. `Engine.take` replaces it."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,15 @@ class Engine(Grid):
 
     def __init__(self, job: Job, workers: int) -> None:
         self.workers = workers
+        self.time_limit: float | None = None
+        """The seconds to wait for a call to a worker in another process."""
         self._run = act_as_server()
         self._message_ids = itertools.count()
         self._unclaimed: dict[str, Message] = {}
         self.take(job)
 
     def take(self, job: Job) -> None:
-        """Start a job afresh, in the processes that are already running."""
+        """Start a job afresh, in the processes that are already running unless one was lost."""
         self.job = job
         self._worker_of = pin(job.federation.sizes, self.workers)
         size = model_bytes(job.config, job.federation.task)
@@ -118,16 +125,22 @@ class Engine(Grid):
         losses, rights = zip(*(score for call in calls for score in call()), strict=True)
         return Score(sum(rights) / count, sum(losses) / count)
 
+    def devices(self) -> list[str]:
+        """Name the kinds of device that the workers compute on."""
+        return sorted(set(self._call_all("device_name")))
+
+    def _call_all(self, method: str) -> list[Any]:
+        calls = [self._call(worker, method) for worker in range(self.workers)]
+        return [call() for call in calls]
+
     def snapshot(self) -> Snapshot:
         """Yield the clients' state one slot at a time, since all of it may not fit in memory."""
-        calls = [self._call(worker, "slots") for worker in range(self.workers)]
-        for client, slot in sorted(pair for call in calls for pair in call()):
+        for client, slot in sorted(itertools.chain(*self._call_all("slots"))):
             yield client, slot, self._call(self._worker_of[client], "dump", client, slot)()
 
     def restore(self, snapshot: Snapshot) -> None:
         """Replace the clients' state. The snapshot may come from any engine."""
-        for call in [self._call(worker, "forget") for worker in range(self.workers)]:
-            call()
+        self._call_all("forget")
         for client, slot, data in snapshot:
             self._call(self._worker_of[client], "load", client, slot, data)()
 

@@ -1,31 +1,33 @@
-"""A few long-lived Ray actors, each pinned to its clients."""
+"""A few long-lived Ray actors, each pinned to its clients, here or on a cluster."""
 
+import shutil
 import sys
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, Engine, Pending
-from fl_lightning.engines.ray_session import local_ray
+import fl_lightning
+from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, Engine, Pending, WorkerLostError
+from fl_lightning.engines.placement import Placement, place_workers, this_machine
+from fl_lightning.engines.ray_session import cluster_ray, free_nodes, local_ray, uses_cluster
 from fl_lightning.engines.worker import Job, Worker
-from fl_lightning.errors import RunError
-from fl_lightning.machine import usable_cpus
+from fl_lightning.errors import InputError
 from fl_lightning.models.build import model_bytes
-from fl_lightning.models.devices import gpus_to_use
-from fl_lightning.settings.config import Config
 
-
-def worker_count(config: Config) -> int:
-    settings = config.engine
-    if settings.workers != "auto":
-        return min(settings.workers, config.data.clients)
-    room = gpus_to_use(settings) or usable_cpus() // settings.threads
-    return max(1, min(room, config.data.clients))
+START_SECONDS = 600
+"""For an actor to be placed and to import torch, which is slow on a network file system."""
+RELEASE_SECONDS = 20
+"""For a cluster to take back what killed actors held."""
 
 
 class Actor:
-    def start(self, path: list[str], job: Job, clients: list[int]) -> None:
-        # Ray puts the working directory first, where a user's `clients` would shadow ours.
-        sys.path[:] = path
+    def start(self, job: Job, clients: list[int], version: str, drivers_folder: str) -> None:
+        if version != fl_lightning.__version__:
+            raise InputError(f"a node has fl-lightning {fl_lightning.__version__}, not {version}")
+        # Ray puts the driver's working directory first, where a user's `clients` would shadow ours.
+        sys.path.sort(key=lambda entry: entry in ("", drivers_folder))
         self._worker = Worker(job, clients)
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -40,49 +42,97 @@ def _store_bytes(job: Job, workers: int) -> int:
 
 class RayEngine(Engine):
     def __init__(self, job: Job) -> None:
-        workers, gpus = worker_count(job.config), gpus_to_use(job.config.engine)
-        self._gpus_each = 10_000 // -(-workers // gpus) / 10_000 if gpus else 0
+        config = job.config
+        self._on_cluster = uses_cluster(config.engine)
         self._actors: list[Any] = []
+        self._lost = False
         with ExitStack() as stack:
-            stack.enter_context(local_ray(workers, gpus, _store_bytes(job, workers)))
+            if self._on_cluster:
+                stack.enter_context(cluster_ray(config.engine.address))
+                self._placement = place_workers(config, free_nodes(), shared=True)
+            else:
+                machine = this_machine(config)
+                self._placement = place_workers(config, [machine], shared=False)
+                workers = len(self._placement.nodes)
+                cpus, store = int(min(machine.cpus, workers)), _store_bytes(job, workers)
+                stack.enter_context(local_ray(cpus, int(machine.gpus), store))
             stack.callback(self._stop_actors)
-            super().__init__(job, workers)
+            super().__init__(job, len(self._placement.nodes))
             self._cleanup = stack.pop_all()
 
     def _build_workers(self) -> None:
         import ray
 
-        if not self._actors:
-            remote: Any = ray.remote(num_cpus=1, num_gpus=self._gpus_each)(Actor)
-            self._actors = [remote.remote() for _ in range(self.workers)]
-        shared = ray.put(self.job)
+        if self._lost:
+            # The survivors may still be working through calls from before the loss.
+            self._stop_actors()
+            if self.job.scratch:
+                shutil.rmtree(self.job.scratch, ignore_errors=True)
+            if self._on_cluster:
+                self._placement = self._placed_again()
+            self._lost = False
+        self._actors = self._actors or [self._new_actor(node) for node in self._placement.nodes]
+        # Other nodes do not see the run folder, and stow in their own temporary one.
+        job = ray.put(replace(self.job, scratch=None) if self._on_cluster else self.job)
         starts = [
-            actor.start.remote(sys.path, shared, self.clients_of(worker))
+            actor.start.remote(
+                job, self.clients_of(worker), fl_lightning.__version__, str(Path.cwd())
+            )
             for worker, actor in enumerate(self._actors)
         ]
         for worker, start in enumerate(starts):
-            self._result(worker, start)
+            self._result(worker, start, START_SECONDS)
+
+    def _placed_again(self) -> Placement:
+        engine = self.job.config.engine.model_copy(update={"workers": self.workers})
+        config = self.job.config.model_copy(update={"engine": engine})
+        deadline = time.monotonic() + RELEASE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(1)
+            with suppress(InputError):
+                return place_workers(config, free_nodes(), shared=True)
+        return place_workers(config, free_nodes(), shared=True)
+
+    def _new_actor(self, node: str) -> Any:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        remote: Any = ray.remote(Actor)
+        return remote.options(
+            num_cpus=self._placement.cpus_each,
+            num_gpus=self._placement.gpus_each,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True) if node else None,
+        ).remote()
 
     def _stop_actors(self) -> None:
         import ray
 
+        if self._on_cluster and self._actors and self.job.stows_on_disk:
+            clearing = [actor.call.remote("forget") for actor in self._actors]
+            ray.wait(clearing, num_returns=len(clearing), timeout=10)
         for actor in self._actors:
             ray.kill(actor)
         self._actors = []
 
     def _call(self, worker: int, method: str, *arguments: Any) -> Pending:
         reference = self._actors[worker].call.remote(method, *arguments)
-        return lambda: self._result(worker, reference)
+        return lambda: self._result(worker, reference, self.time_limit)
 
-    def _result(self, worker: int, reference: Any) -> Any:
+    def _result(self, worker: int, reference: Any, limit: float | None) -> Any:
         import ray
 
         try:
-            return ray.get(reference)
+            return ray.get(reference, timeout=limit)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
+        except ray.exceptions.GetTimeoutError:
+            problem = f"gave no answer in {limit:g} s (see train.round_timeout)"
+        except ray.exceptions.OutOfMemoryError as error:
+            problem = f"ran out of memory\n{error}"
         except ray.exceptions.RayError as error:
-            raise RunError(f"worker {worker} died\n{error}") from error
+            problem = f"died\n{error}"
+        self._lost = True
+        raise WorkerLostError(f"worker {worker} {problem}")
 
     def close(self) -> None:
         self._cleanup.close()

@@ -1,31 +1,79 @@
-"""A private Ray on this machine, for the length of a run."""
+"""Ray for the length of a run: a private one on this machine, or a cluster that was named."""
 
 import logging
 import shutil
 import signal
+import socket
+import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from unittest import mock
+from urllib.parse import urlsplit
 
 import psutil
 
-from fl_lightning.offline import confine_ray
+from fl_lightning.engines.placement import Node
+from fl_lightning.errors import InputError
+from fl_lightning.offline import confine_ray, ray_is_confined
+from fl_lightning.settings.sections import EngineSettings
 
 LONGEST_TEMP_DIR = 43  # Ray's sockets lie below it, and a socket's path takes 107 bytes
 
 
+def _is_running() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def uses_cluster(settings: EngineSettings) -> bool:
+    """A Ray that the caller started counts as a cluster: we neither size it nor stop it."""
+    return settings.name == "ray" and (settings.address != "local" or _is_running())
+
+
+@contextmanager
+def cluster_ray(address: str) -> Iterator[None]:
+    if _is_running():
+        yield
+        return
+    if ray_is_confined():
+        raise InputError(
+            f"engine.address = {address}: this process has already set Ray up for local runs, and "
+            "Ray reads its settings only once; join the cluster from a new process"
+        )
+    import ray
+
+    try:
+        if address != "auto":
+            # Ray itself would keep trying for minutes.
+            parts = urlsplit(f"//{address}")
+            socket.create_connection((parts.hostname, parts.port or 0), timeout=5).close()
+        with _keeping_sigterm_handler(), warnings.catch_warnings(action="ignore"):
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise InputError(
+            f"engine.address = {address}: cannot join a Ray cluster: {error}"
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def free_nodes() -> list[Node]:
+    from ray._private.state import available_resources_per_node
+
+    free = sorted(available_resources_per_node().items())
+    return [Node(node, each.get("CPU", 0), each.get("GPU", 0)) for node, each in free]
+
+
 @contextmanager
 def local_ray(cpus: int, gpus: int, store_bytes: int) -> Iterator[None]:
-    """Start Ray, unless the caller already has; on the way out, leave no process or file."""
+    """Start Ray; on the way out, leave no process or file."""
     confine_ray()
     import ray
 
-    if ray.is_initialized():
-        yield
-        return
     with ExitStack() as stack:
         fits = len(tempfile.gettempdir().encode()) + len("/fl-12345678") <= LONGEST_TEMP_DIR
         folder = tempfile.mkdtemp(prefix="fl-", dir=None if fits else "/tmp")

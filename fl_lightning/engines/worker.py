@@ -1,5 +1,8 @@
 """A few clients in one process, with their data, their state and one model between them."""
 
+import secrets
+import shutil
+import tempfile
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ from fl_lightning.data.batches import Normalise, Shard
 from fl_lightning.data.federation import Federation
 from fl_lightning.engines.flower_private import RUN_ID, SERVER_NODE_ID
 from fl_lightning.models.build import build_model, place
-from fl_lightning.models.devices import own_device
+from fl_lightning.models.devices import clients_device
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import import_object
@@ -31,15 +34,19 @@ class Job:
 
     config: Config
     federation: Federation
+    stows_on_disk: bool = False
+    """Whether the clients' state is too large for memory."""
     scratch: Path | None = None
-    """Where clients stow state that is too large for memory."""
+    """Where it then goes. By default, the temporary folder of each worker's machine."""
 
 
 class Worker:
     def __init__(self, job: Job, clients: Sequence[int]) -> None:
         config, task = job.config, job.federation.task
         torch.set_num_threads(config.engine.threads)
-        self._job, self._device = job, own_device(config.engine)
+        self._job, self._device = job, clients_device(config.engine)
+        # A name of its own: a worker that was given up on may still be writing to the last one.
+        self._stowage = Path(job.scratch or tempfile.gettempdir(), f"fl-{secrets.token_hex(8)}")
         self._model = build_model(config, task)
         place(self._model, self._device)
         self._tensors = tensors_of(self._model)
@@ -52,9 +59,10 @@ class Worker:
         for client in clients:
             share = job.federation.share(client).to(self._device)
             shard = Shard(config, task, client, share, self._normalise)
-            self._nodes[client] = Node(method, shard, self._new_state(client))
+            self._nodes[client] = Node(method, shard, ClientState())
             node_id = FIRST_NODE_ID + client
             self._contexts[node_id] = Context(RUN_ID, node_id, {}, RecordDict(), {})
+        self.forget()
         self._app = client_app(lambda context: self._nodes[context.node_id - FIRST_NODE_ID])
 
     def handle(self, messages: Sequence[Message]) -> list[Message]:
@@ -82,6 +90,9 @@ class Worker:
             scores.append(torch.stack([loss, (logits.argmax(1) == batch.labels).sum()]))
         return [(loss, right) for loss, right in torch.stack(scores).tolist()]
 
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu"
+
     def slots(self) -> list[tuple[int, str]]:
         return [(client, slot) for client, node in self._nodes.items() for slot in node.state.slots]
 
@@ -92,10 +103,9 @@ class Worker:
         self._nodes[client].state.load(slot, data)
 
     def forget(self) -> None:
-        """Return every client to the state it started in."""
+        """Return every client to the state it started in, and remove its files."""
+        shutil.rmtree(self._stowage, ignore_errors=True)
         for client, node in self._nodes.items():
-            node.state = self._new_state(client)
-
-    def _new_state(self, client: int) -> ClientState:
-        scratch = self._job.scratch
-        return ClientState(scratch / str(client) if scratch else None)
+            node.state = ClientState(
+                self._stowage / str(client) if self._job.stows_on_disk else None
+            )

@@ -7,7 +7,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
@@ -17,7 +17,14 @@ from fl_lightning.runs.observer import Row
 from fl_lightning.settings.config import Config
 
 RUN_FORMAT = 1
-_CONTENTS = ("config.toml", "metrics.csv", "summary.json", "model.safetensors", "checkpoint")
+_CONTENTS = (
+    "config.toml",
+    "metrics.csv",
+    "summary.json",
+    "model.safetensors",
+    "checkpoint",
+    "scratch",
+)
 
 
 @dataclass(frozen=True)
@@ -64,10 +71,14 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+class _TakenError(InputError):
+    pass
+
+
 class RunFolder:
-    def __init__(self, path: Path, *, numbered: bool = False) -> None:
+    def __init__(self, path: Path, *, is_new: bool = True, numbered: bool = False) -> None:
         """A `numbered` folder is one whose name is ours to vary if another run takes it first."""
-        self.path, self._numbered = path, numbered
+        self.path, self.is_new, self._numbered = path, is_new, numbered
 
     @classmethod
     def vacant(cls, out: str | os.PathLike[str] | None, job: str, config: Config) -> Self:
@@ -78,15 +89,14 @@ class RunFolder:
             )
             return cls(Path("runs", name), numbered=True)
         folder = cls(Path(os.path.expanduser(out)))  # noqa: PTH111
-        if any(os.path.lexists(folder.path / name) for name in _CONTENTS):
-            raise folder._taken()
+        folder._require_vacant()
         if not folder.nearest_existing().is_dir():
             raise InputError(f"--out {out}: {folder.nearest_existing()} is not a folder")
         return folder
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> Self:
-        folder = cls(Path(os.path.expanduser(path)))  # noqa: PTH111
+        folder = cls(Path(os.path.expanduser(path)), is_new=False)  # noqa: PTH111
         if not os.path.isfile(folder.config_path):  # noqa: PTH113
             raise InputError(f"{path} is not a run folder: it has no config.toml")
         return folder
@@ -94,6 +104,11 @@ class RunFolder:
     @property
     def config_path(self) -> Path:
         return self.path / "config.toml"
+
+    @property
+    def scratch(self) -> Path:
+        """Holds clients' state between rounds, while the run lasts."""
+        return self.path.absolute() / "scratch"
 
     def read_summary(self) -> dict[str, Any]:
         """Return summary.json, or nothing if the run was stopped before it wrote one."""
@@ -118,24 +133,73 @@ class RunFolder:
     def nearest_existing(self) -> Path:
         return next(p for p in (self.path, *self.path.absolute().parents) if os.path.lexists(p))
 
-    def create(self, config: Config) -> None:
-        """Claim the folder. Of two runs that try at once, only one can create config.toml."""
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. The system lifts the lock however this one ends."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise _TakenError(f"{self.path} is in use by another run") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def created(self, config: Config) -> Iterator[None]:
+        """Claim and lock the folder. If the job then proves unusable, give it up again."""
         first = self.path
         for number in itertools.count(2):
+            existed = self.path.exists()
+            try:
+                claim = self._claim(config)
+                break
+            except _TakenError:
+                if not self._numbered:
+                    raise
+                self.path = first.with_name(f"{first.name}-{number}")
+        try:
+            with claim:
+                yield
+        except InputError:
+            self.config_path.unlink()
+            (self.path / ".lock").unlink(missing_ok=True)
+            if not existed:
+                self.path.rmdir()
+            raise
+
+    def _claim(self, config: Config) -> ExitStack:
+        with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                with self.config_path.open("x", encoding="utf-8") as file:
-                    file.write(config.to_toml())
-                return
+                stack.enter_context(self.locked())
+                self._require_vacant()
+                self.write("config.toml", config.to_toml().encode())
             except OSError as error:
-                if not os.path.lexists(self.config_path) or error.filename is None:
-                    raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
-                if not self._numbered:
-                    raise self._taken() from None
-                self.path = first.with_name(f"{first.name}-{number}")
+                raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
+            return stack.pop_all()
 
-    def _taken(self) -> InputError:
-        return InputError(f"--out {self.path} already holds a run; choose another folder")
+    def _require_vacant(self) -> None:
+        if any(os.path.lexists(self.path / name) for name in _CONTENTS):
+            raise _TakenError(
+                f"--out {self.path} already holds a run; choose another folder, or resume that one"
+            )
+
+    def result(self) -> Result:
+        try:
+            with (self.path / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
+                rows = [
+                    {name: json.loads(cell or "null") for name, cell in row.items()}
+                    for row in csv.DictReader(file)
+                ]
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {self.path / 'metrics.csv'}: {error}") from None
+        return Result(self.path, self.read_summary(), rows)
 
     def write(self, name: str, content: bytes) -> None:
         with replacing(self.path / name) as file:

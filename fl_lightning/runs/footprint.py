@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +10,13 @@ from torch import Tensor
 
 from fl_lightning.data.federation import Federation
 from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, test_batch_size
-from fl_lightning.engines.ray_actors import worker_count
+from fl_lightning.engines.placement import local_workers, this_machine
+from fl_lightning.engines.ray_session import uses_cluster
 from fl_lightning.errors import InputError
 from fl_lightning.machine import available_memory, format_bytes
 from fl_lightning.models.build import build_model, model_bytes
-from fl_lightning.models.devices import gpus_to_use
 from fl_lightning.models.split import halves
+from fl_lightning.runs.folder import RunFolder
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
 
@@ -38,6 +38,7 @@ class Footprint:
 
     memory: int
     disk: int
+    checkpoint: int
     stows_on_disk: bool
 
 
@@ -53,7 +54,7 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     batch = min(config.train.batch_size, max(federation.sizes))
     # A test pass keeps no graph, so it holds only a few layers' outputs at a time.
     examples = max(batch, test_batch_size(federation.task) // 4)
-    example = 0 if gpus_to_use(config.engine) else _activation_bytes(config, federation)
+    example = 0 if this_machine(config).gpus else _activation_bytes(config, federation)
     worker = _MODELS_IN_A_WORKER * model
     worker += examples * example
     memory = _MODELS_IN_THE_SERVER * model + (0 if on_disk else state)
@@ -61,17 +62,20 @@ def estimate(config: Config, federation: Federation) -> Footprint:
         with torch.device("meta"):
             front, _ = halves(build_model(config, federation.task), int(config.model.cut))
         # Each client holds a front, its gradient and momentum, and all batches are live at once.
-        memory += 3 * clients * sum(parameter.nbytes for parameter in front.parameters())
+        fronts = clients * sum(parameter.nbytes for parameter in front.parameters())
+        state += 2 * fronts + model
+        memory += 3 * fronts
         memory += batch * config.clients_per_round * max(1, len(config.method.widths())) * example
     if config.engine.name == "local":
         memory += worker + _PROCESS_BYTES // 2
-    else:
-        workers = worker_count(config)
+    elif not uses_cluster(config.engine):  # a cluster's nodes are not ours to measure
+        workers = local_workers(config)
         in_flight = min(CALLS_AHEAD * workers * max(CALL_BYTES, model), clients * model)
         memory += workers * (worker + _PROCESS_BYTES) + 2 * in_flight
         memory += _RAY_BYTES + federation.image_bytes
-    disk = model + (state if on_disk else 0)
-    return Footprint(int(memory), int(disk), on_disk)
+    checkpoint = state + 2 * model
+    disk = 2 * checkpoint + model + (state if on_disk and not uses_cluster(config.engine) else 0)
+    return Footprint(int(memory), int(disk), int(checkpoint), on_disk)
 
 
 def _activation_bytes(config: Config, federation: Federation) -> int:
@@ -90,9 +94,10 @@ def _activation_bytes(config: Config, federation: Federation) -> int:
     return 2 * sum(sizes)  # and as much again for gradients and the allocator's slack
 
 
-def require_room(config: Config, federation: Federation, folder: Path) -> Footprint:
+def require_room(config: Config, federation: Federation, folder: RunFolder) -> Footprint:
     """Return the job's footprint, or refuse it and name settings with which it would fit."""
-    memory, disk = available_memory(), shutil.disk_usage(folder).free
+    memory, disk = available_memory(), shutil.disk_usage(folder.nearest_existing()).free
+    disk += sum(path.stat().st_size for path in folder.path.glob("checkpoint/*"))  # to be replaced
 
     def fits(change: Change) -> bool:
         footprint = estimate(_changed(config, change), federation)
@@ -103,7 +108,7 @@ def require_room(config: Config, federation: Federation, folder: Path) -> Footpr
         f"about {format_bytes(needed)} of {what}, but {format_bytes(free)} is free"
         for what, needed, free in (
             ("memory", footprint.memory, memory),
-            (f"disk under {folder}", footprint.disk, disk),
+            (f"disk under {folder.nearest_existing()}", footprint.disk, disk),
         )
         if needed > free
     ]
@@ -126,8 +131,8 @@ _LAST_RESORT = "choose a smaller model.name or fewer data.clients, or make room"
 def _ladders(config: Config) -> Iterator[list[Change]]:
     """Yield series of changes, each step of which saves more than the one before."""
     yield [{f"method.{key}": value for key, value in c.items()} for c in config.method.leaner()]
-    if config.engine.name == "ray":
-        fewer = [{"engine.workers": count} for count in _halves(worker_count(config))]
+    if config.engine.name == "ray" and not uses_cluster(config.engine):
+        fewer = [{"engine.workers": count} for count in _halves(local_workers(config))]
         yield [*fewer, {"engine.name": "local"}]
     yield [{"train.batch_size": size} for size in _halves(config.train.batch_size)]
 

@@ -42,9 +42,11 @@ class Training:
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         strategy = import_object(self.config.row.strategy)
         self.strategy: FederatedStrategy = strategy(self.config, self.task, model, self.roster)
+        self.devices = engine.devices()
         self.data_fingerprint = engine.job.federation.fingerprint()
         self.rows: list[Row] = []
         self.traffic = Traffic()
+        self.last_round_seconds = 0.0
         self._began = time.perf_counter()
 
         self._validates = "validation" in engine.job.federation.held_out
@@ -62,10 +64,10 @@ class Training:
         return len(self.rows) >= self.config.train.rounds
 
     def run_round(self) -> Row:
-        round_, settings = len(self.rows) + 1, self.config.train
-        meter = Meter(self.engine, self.roster, self.links)
+        round_, began = len(self.rows) + 1, time.perf_counter()
+        meter = Meter(self.engine, self.roster, self.links, round_)
         values = {"round": round_, **self.strategy.run_round(round_, meter)}
-        if round_ % settings.evaluate_every == 0 or round_ == settings.rounds:
+        if self.config.train.tests(round_):
             values |= self._scores()
         for way in DIRECTIONS:
             values[f"{way}_bytes"] = meter.traffic.total(way)
@@ -74,6 +76,7 @@ class Training:
         values["simulated_seconds"] = self._so_far("simulated_seconds") + meter.simulated_seconds
         values["wall_seconds"] = round(time.perf_counter() - self._began, 3)
 
+        self.last_round_seconds = time.perf_counter() - began
         self.traffic.add_round(meter.traffic)
         self.rows.append({column: values.get(column) for column in self.columns})
         return self.rows[-1]
@@ -108,6 +111,12 @@ class Training:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.rows = list(state["rows"])
+        for index, row in enumerate(self.rows):
+            if not self.config.train.tests(index + 1):  # a last round before the run was extended
+                scores = [
+                    name for name in row if name.startswith(("accuracy", "loss", "validation"))
+                ]
+                self.rows[index] = {**row, **dict.fromkeys(scores)}
         self.traffic.load_state_dict(state["traffic"])
         self.strategy.load_state_dict(state["strategy"])
         self._began = time.perf_counter() - self._so_far("wall_seconds")

@@ -16,8 +16,9 @@ from fl_lightning.wire.traffic import Traffic
 class Meter(Grid):
     """The Grid that a strategy sees for one round. It counts all that passes, and times it."""
 
-    def __init__(self, engine: Engine, roster: Roster, links: Links) -> None:
+    def __init__(self, engine: Engine, roster: Roster, links: Links, round_: int) -> None:
         self._engine, self._roster, self._links = engine, roster, links
+        self._absent = links.absent(round_)
         self.traffic = Traffic()
         self.simulated_seconds = 0.0
 
@@ -25,13 +26,14 @@ class Meter(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
         """Make one exchange, which lasts as long as its slowest client's messages, down and up."""
-        messages = list(messages)
-        seconds = {}
+        delivered, seconds = [], {}
         for message in messages:
             client = self._roster.client_at[message.metadata.dst_node_id]
             size = self.traffic.count("downlink", client, from_record(message.content))
             seconds[client] = self._links.seconds(client, size)
-        for reply in self._engine.stream(messages):
+            if client not in self._absent:  # what is sent to one that is away still counts
+                delivered.append(message)
+        for reply in self._engine.stream(delivered):
             if reply.has_content():
                 client = self._roster.sender(reply)
                 size = self.traffic.count("uplink", client, from_record(reply.content))

@@ -14,8 +14,8 @@ class Observer:
     def preparing(self, step: str) -> None:
         """A slow step before training has begun."""
 
-    def training(self, config: Config, parameters: int) -> None:
-        """The first round is about to start."""
+    def training(self, config: Config, parameters: int, rows: Sequence[Row]) -> None:
+        """Training is about to start, after these rounds if it is a resumed run."""
 
     def progressed(self, rows: Sequence[Row]) -> None:
         """These are the rounds finished so far."""

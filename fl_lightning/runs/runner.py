@@ -1,65 +1,131 @@
-"""A run from start to finish: data, engine, rounds, and the folder that records them."""
+"""A run from its start or its last checkpoint to its end, through whatever goes wrong."""
 
+import logging
+import shlex
 import shutil
 from contextlib import ExitStack, closing, suppress
 
 import torch
 
 from fl_lightning.data.federation import load_federation
-from fl_lightning.engines.base import Engine
+from fl_lightning.engines.base import Engine, WorkerLostError
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.ray_actors import RayEngine
 from fl_lightning.engines.worker import Job
-from fl_lightning.errors import RunError
-from fl_lightning.models.devices import gpus_to_use
+from fl_lightning.errors import InputError, RunError
+from fl_lightning.runs.checkpoints import Checkpoints
 from fl_lightning.runs.folder import Result, RunFolder
 from fl_lightning.runs.footprint import require_room
 from fl_lightning.runs.loop import Training
 from fl_lightning.runs.model_file import write_models
 from fl_lightning.runs.observer import Observer
-from fl_lightning.runs.summary import summarise
+from fl_lightning.runs.signals import sigterm_as_interrupt
+from fl_lightning.runs.summary import inexact_changes, summarise
 from fl_lightning.settings.config import Config
+
+log = logging.getLogger(__name__)
+
+DEATHS_IN_A_ROW = 3
 
 
 def open_engine(job: Job) -> Engine:
-    gpus_to_use(job.config.engine)
     return RayEngine(job) if job.config.engine.name == "ray" else LocalEngine(job)
 
 
-def start(config: Config, folder: RunFolder, observer: Observer) -> Result:
-    """Train a new run. The folder is created only once the job is known to be able to start."""
-    with ExitStack() as stack:
+def train(config: Config, folder: RunFolder, observer: Observer) -> Result:
+    """Train in a vacant folder, or go on with the run in one that the caller has locked."""
+    with sigterm_as_interrupt(), ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(config.engine.threads)
         observer.preparing(f"reading {config.data.name}")
         federation = load_federation(config)
-        footprint = require_room(config, federation, folder.nearest_existing())
-        folder.create(config)
-        scratch = folder.path.absolute() / "scratch"
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        job = Job(config, federation, scratch if footprint.stows_on_disk else None)
+        if not folder.is_new:
+            folder.require_same_data(federation.fingerprint())
+            shutil.rmtree(folder.scratch, ignore_errors=True)
+        footprint = require_room(config, federation, folder)
+        if folder.is_new:
+            stack.enter_context(folder.created(config))
+        stack.callback(shutil.rmtree, folder.scratch, ignore_errors=True)
+
         observer.preparing("starting the clients")
-        training = Training(stack.enter_context(closing(open_engine(job))))
-        return _train(training, folder, observer)
+        job = Job(config, federation, footprint.stows_on_disk, folder.scratch)
+        engine = stack.enter_context(closing(open_engine(job)))
+        return _Run(engine, folder, Checkpoints(folder, footprint.checkpoint), observer).finish()
 
 
-def _train(training: Training, folder: RunFolder, observer: Observer) -> Result:
-    try:
-        folder.write_summary(summarise(training, "running"))
-        folder.write_metrics(training.columns, training.rows)
-        observer.training(training.config, training.parameters)
+class _Run:
+    def __init__(
+        self, engine: Engine, folder: RunFolder, checkpoints: Checkpoints, observer: Observer
+    ) -> None:
+        self.engine, self.folder, self.observer = engine, folder, observer
+        self.checkpoints = checkpoints
+        self.training = Training(engine)
+        checkpoints.restore(self.training)
+        summary = summarise(self.training, "running")
+        if self.training.rows and (changes := inexact_changes(folder.read_summary(), summary)):
+            log.warning("the result will no longer be exact: %s", "; ".join(changes))
+        self._furthest, self._deaths, self._slowest = len(self.training.rows), 0, 0.0
+
+    def finish(self) -> Result:
+        config = self.training.config
+        try:
+            self._record("running")
+            self.folder.write("config.toml", config.to_toml().encode())
+            self.observer.training(config, self.training.parameters, self.training.rows)
+            self._train_through_losses()
+            write_models(self.folder, config, self.training.task, self.training.strategy.models())
+            self._record("finished")
+        except KeyboardInterrupt:
+            with suppress(OSError):
+                self._record("interrupted")
+            log.info("stopped; to go on: %s", self._resume_command())
+            raise
+        except Exception as error:
+            message = f"round {min(len(self.training.rows) + 1, config.train.rounds)}: {error}"
+            if isinstance(error, OSError):
+                message += f"; when that is mended: {self._resume_command()}"
+            with suppress(OSError):
+                self._record("failed", message)
+            if isinstance(error, RunError | InputError | OSError):
+                raise RunError(message) from error
+            raise
+        return self.folder.result()
+
+    def _train_through_losses(self) -> None:
+        """A lost worker takes its clients' state with it, so everything goes back together."""
+        while True:
+            try:
+                if self._deaths:
+                    self.engine.take(self.engine.job)
+                    self.training = Training(self.engine)
+                    self.checkpoints.restore(self.training)
+                return self._train()
+            except WorkerLostError as error:
+                self._deaths += 1
+                if self._deaths == DEATHS_IN_A_ROW:
+                    raise RunError(
+                        f"lost a worker {self._deaths} times in a row: {error}"
+                    ) from None
+                log.warning("%s; going back to the last checkpoint", str(error).splitlines()[0])
+
+    def _train(self) -> None:
+        training = self.training
+        self.folder.write_metrics(training.columns, training.rows)
         while not training.finished:
-            folder.append_metrics(training.run_round())
-            observer.progressed(training.rows)
-        write_models(folder, training.config, training.task, training.strategy.models())
-        summary = summarise(training, "finished")
-        folder.write_summary(summary)
-    except KeyboardInterrupt:
-        folder.write_summary(summarise(training, "interrupted"))
-        raise
-    except (RunError, OSError) as error:
-        message = f"round {len(training.rows) + 1}: {error}"
-        with suppress(OSError):
-            folder.write_summary(summarise(training, "failed", message))
-        raise RunError(message) from error
-    return Result(folder.path, summary, training.rows)
+            self.engine.time_limit = training.config.train.time_limit(self._slowest)
+            self.folder.append_metrics(training.run_round())
+            self._slowest = max(self._slowest, training.last_round_seconds)
+            self.observer.progressed(training.rows)
+            if len(training.rows) > self._furthest:
+                self._furthest, self._deaths = len(training.rows), 0
+            if training.finished or self.checkpoints.due():
+                self.checkpoints.save(training)
+
+    def _record(self, status: str, error: str | None = None) -> None:
+        summary = summarise(self.training, status, error)
+        self.folder.write_summary(
+            summary | {"checkpoint_seconds": round(self.checkpoints.seconds, 3)}
+        )
+
+    def _resume_command(self) -> str:
+        return f"fl-lightning resume {shlex.quote(str(self.folder.path))}"

@@ -24,10 +24,27 @@ def summarise(training: Training, status: str, error: str | None = None) -> dict
     return summary | {
         "parameters": training.parameters,
         "task": asdict(training.task),
+        "config": training.config.to_dict(),
         "data_fingerprint": training.data_fingerprint,
         "versions": _versions(),
         "hardware": _hardware(training),
     }
+
+
+def inexact_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """Name the differences between two summaries that change how floats are rounded."""
+
+    def conditions(summary: dict[str, Any]) -> dict[str, Any]:
+        hardware, versions = summary["hardware"], summary["versions"]
+        return {
+            "engine.threads": summary["config"]["engine"]["threads"],
+            "the device": ", ".join(hardware["devices"]),
+            "the CPU": f"{hardware['cpu']} ({hardware['instructions']})",
+            **{package: versions[package] for package in ("fl-lightning", "torch", "numpy")},
+        }
+
+    old, new = conditions(before or after), conditions(after)
+    return [f"{name} was {old[name]} and is {new[name]}" for name in new if old[name] != new[name]]
 
 
 def _accuracy(training: Training) -> dict[str, Any]:
@@ -67,13 +84,11 @@ def _versions() -> dict[str, str]:
 
 
 def _hardware(training: Training) -> dict[str, Any]:
-    on_gpu = training.config.engine.device != "cpu"
-    gpus = range(torch.cuda.device_count() if on_gpu else 0)
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": processor_name(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "cpus": usable_cpus(),
-        "gpus": [torch.cuda.get_device_name(index) for index in gpus],
+        "devices": training.devices,
         "workers": training.engine.workers,
     }

@@ -114,3 +114,14 @@ def listed(most: int) -> BeforeValidator:
         return entries
 
     return BeforeValidator(check)
+
+
+def ray_address() -> BeforeValidator:
+    def check(value: Any) -> str:
+        if re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", str(value)):
+            return str(value)
+        if word := match_name(value, ["local", "auto"]):
+            return word
+        raise ValueError('must be "local", "auto", or the head node as host:port (not ray://)')
+
+    return BeforeValidator(check)

@@ -1,7 +1,9 @@
 """Finding a config by path or name, and reading its TOML."""
 
+import codecs
 import difflib
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,13 @@ from fl_lightning.settings.imports import INSTALL_ROOT
 
 # Found by path, not by import: many projects have a `configs` of their own.
 SHIPPED = INSTALL_ROOT / "configs"
+MAX_CONFIG_BYTES = 1_000_000
+# Strings and comments are matched too, so that nothing inside them is.
+_PYTHONISMS = re.compile(
+    r"""\"{3}[\s\S]*?\"{3} | '{3}[\s\S]*?'{3} | "(?:\\.|[^"\\\n])*" | '[^'\n]*' | \#.*
+    | (?<=[=\s\[,]) (?: (?P<truth>True|TRUE|False|FALSE)\b | (?P<point>\.)(?=\d) )""",
+    re.VERBOSE,
+)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -35,17 +44,47 @@ def find_config(config: str | os.PathLike[str]) -> Path:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    if len(data) > MAX_CONFIG_BYTES:
+        raise InputError(
+            f"{path} is larger than {MAX_CONFIG_BYTES:,} bytes, the limit for a config"
+        )
+    try:
+        return _parse(_decode(data))
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _decode(data: bytes) -> str:
+    """Return the text of a file from any common editor, Windows' included."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16")
+    elif 0 in data[:2]:
+        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252")
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def _parse(text: str) -> dict[str, Any]:
+    """Read TOML that may have Python's `True`, `False` or `.5` for a value."""
+
+    def mend(match: re.Match[str]) -> str:
+        return match["truth"].lower() if match["truth"] else "0." if match["point"] else match[0]
+
+    return tomllib.loads(_PYTHONISMS.sub(mend, text))
 
 
 def parse_value(text: str) -> Any:
     """Read an override's value as TOML, else as a string."""
     try:
-        document = tomllib.loads(f"value = {text}")
+        document = _parse(f"value = {text}")
     except (ValueError, RecursionError):
         return text
     return document["value"] if len(document) == 1 else text

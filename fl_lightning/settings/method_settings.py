@@ -15,6 +15,10 @@ class MethodSettings(Section):
         """Fill in the defaults that follow from the job."""
         return self
 
+    def tied_to_rounds(self, before: int, after: int) -> str | None:
+        """Name a setting whose default would differ between runs of these lengths."""
+        return None
+
     def models_kept(self, turns: int) -> float:
         """Return what a client stows after that many rounds, in float32 copies of the model."""
         return 0

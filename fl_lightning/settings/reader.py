@@ -73,16 +73,9 @@ def read_config(
     return _build(list(_entries(document, path)), list(_entries(overrides or {}, None)))
 
 
-def reread_config(path: Path, overrides: Mapping[str, Any], *also_open: str) -> Config:
-    """Read a run's own config, refusing overrides that would make it another run."""
-    open_keys = ("data.root", "engine.", *also_open)
-    stored, config = read_config(path), read_config(path, overrides)
-    before = {entry.key: entry.value for entry in _entries(stored.to_dict(), None)}
-    for entry in _entries(config.to_dict(), None):
-        if entry.value != before.get(entry.key) and not entry.key.startswith(open_keys):
-            names = ", ".join(f"{key}*" if key.endswith(".") else key for key in open_keys)
-            raise entry.refused(f"the run has {before.get(entry.key)}; only {names} may change")
-    return config
+def flatten(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config's values by their dotted names."""
+    return {entry.key: entry.value for entry in _entries(document, None)}
 
 
 def _entries(table: Mapping[str, Any], file: Path | None, prefix: str = "") -> Iterator[Entry]:

@@ -4,7 +4,15 @@ import math
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from fl_lightning.settings.fields import ConflictError, Section, listed, one_of, real, whole
+from fl_lightning.settings.fields import (
+    ConflictError,
+    Section,
+    listed,
+    one_of,
+    ray_address,
+    real,
+    whole,
+)
 
 MAX_CLIENTS = 10_000
 DATASETS = ("digits", "cifar10", "cifar100", "svhn", "fashion-mnist", "mnist", "folder", "npz")
@@ -90,6 +98,19 @@ class TrainSettings(Section):
     """How many clients take part in a round, drawn by the seed."""
     evaluate_every: Annotated[int, whole(1)] = 1
     """Rounds between test passes. The last round always has one."""
+    round_timeout: Annotated[float | Literal["auto"], real(above=0, at_most=1e7, word="auto")] = (
+        "auto"
+    )
+    """The seconds after which a Ray worker that has not answered counts as hung. `auto` is 20
+    times the slowest round so far and at least 10 minutes, or 6 hours in the first round."""
+
+    def tests(self, round_: int) -> bool:
+        return round_ % self.evaluate_every == 0 or round_ == self.rounds
+
+    def time_limit(self, slowest_round: float) -> float:
+        if self.round_timeout != "auto":
+            return self.round_timeout
+        return max(600, 20 * slowest_round) if slowest_round else 6 * 3600
 
     def lr_factor(self, round_: int) -> float:
         """Return what the schedule multiplies the learning rates by in a round (from 1)."""
@@ -105,6 +126,8 @@ class NetworkSettings(Section):
     """Each group's link rate in megabits a second, both ways. 10 each if left out."""
     latency_ms: Annotated[float, real(at_least=0)] = 0.0
     """The delay of one message, one way."""
+    dropout: Annotated[float, real(at_least=0, at_most=1)] = 0.0
+    """The chance that a client misses a round, drawn by the seed."""
 
     def group_sizes(self, clients: int) -> list[int]:
         """Return the clients in each group, rounded by the largest remainders."""
@@ -125,3 +148,9 @@ class EngineSettings(Section):
     """Torch threads in each process. Results repeat exactly at the same count."""
     device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
     """`cpu`, `cuda`, or `auto` for a GPU where there is one."""
+    gpus_per_worker: Annotated[
+        float | Literal["auto"], real(at_least=0, at_most=1, word="auto")
+    ] = "auto"
+    """`ray` only: a worker's share of a GPU, up to 1. `auto` shares out every visible GPU."""
+    address: Annotated[str, ray_address()] = "local"
+    """`ray` only: `local` starts a private Ray; `host:port` or `auto` joins a running cluster."""

@@ -49,8 +49,15 @@ class DAdaQuantSettings(MethodSettings):
         return self
 
     def resolved(self, train: TrainSettings) -> Self:
-        phi = max(2, train.rounds // 10) if self.phi == "auto" else self.phi
+        phi = _usual_phi(train.rounds) if self.phi == "auto" else self.phi
         return self.model_copy(update={"phi": phi})
+
+    def tied_to_rounds(self, before: int, after: int) -> str | None:
+        return "method.phi" if self.phi == _usual_phi(before) != _usual_phi(after) else None
+
+
+def _usual_phi(rounds: int) -> int:
+    return max(2, rounds // 10)
 
 
 class FedBiFSettings(MethodSettings):

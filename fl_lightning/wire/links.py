@@ -8,7 +8,7 @@ from fl_lightning.settings.config import Config
 
 class Links:
     def __init__(self, config: Config) -> None:
-        self._network = config.network
+        self._network, self._seed = config.network, config.seed
         sizes = config.network.group_sizes(config.data.clients)
         in_order = np.repeat(np.arange(len(sizes)), sizes)
         self.group_of: list[int] = (
@@ -23,3 +23,8 @@ class Links:
         """Return the time that one message of `size` bytes takes to or from a client."""
         rate = self._network.mbps[self.group_of[client]] * 1e6
         return self._network.latency_ms / 1000 + size * 8 / rate
+
+    def absent(self, round_: int) -> set[int]:
+        """Return the clients that miss a round. One draw each, the same for every method."""
+        draws = Draw(self._seed, "absences", round_).for_numpy().random(len(self.group_of))
+        return set(np.flatnonzero(draws < self._network.dropout).tolist())

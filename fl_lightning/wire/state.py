@@ -51,7 +51,8 @@ class ClientState:
         if self._folder is None:
             self.keep(slot, load_tree(data))
         else:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._folder.mkdir(exist_ok=True)
             self._slots[slot] = self._folder / slot
             self._slots[slot].write_bytes(data)
 

@@ -24,8 +24,8 @@ def test_it_reproduces_the_last_round(cli):
         ("model.safetensors", lambda data: data[:-9], "cannot read a/model.safetensors"),
         ("summary.json", lambda data: data.replace(b"finished", b"failed"), "status is failed"),
         ("summary.json", lambda data: data.replace(b'"format": 1', b'"format": 9'), "format 9"),
-        ("config.toml", lambda data: data.replace(b"seed = 0", b"seed = 1"), "has changed"),
-        ("config.toml", lambda data: data.replace(b"    8,", b"    9,"), "is not the model"),
+        ("config.toml", lambda data: data.replace(b"seed = 0", b"seed = 1"), "the run has 0"),
+        ("model.safetensors", lambda data: data.replace(b"block1", b"blockA"), "not the model"),
     ],
 )
 def test_a_folder_that_cannot_be_evaluated_says_why(cli, file, change, cause):

@@ -5,6 +5,7 @@ import pytest
 
 from fl_lightning import InputError
 from fl_lightning.runs import footprint
+from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.footprint import estimate, require_room
 from fl_lightning.runs.loop import Training
 from tests.jobs import outcome, small_job, small_run
@@ -20,7 +21,7 @@ def machine(monkeypatch, memory, disk):
 def refusal(overrides):
     job = small_job(overrides)
     with pytest.raises(InputError) as error:
-        require_room(job.config, job.federation, Path())
+        require_room(job.config, job.federation, RunFolder(Path()))
     return str(error.value)
 
 
@@ -34,7 +35,7 @@ def test_fifty_resnets_magnitudes_are_on_disk_and_not_in_memory():
 @pytest.mark.parametrize(
     ("overrides", "memory", "disk", "shortage", "remedy"),
     [
-        (LARGE, 16e9, 14e9, "of disk", "method.virtual_dtype="),
+        (LARGE, 16e9, 20e9, "of disk", "method.virtual_dtype="),
         (LARGE, 16e9, 1e9, "of disk", "method.virtual=redraw"),
         (LARGE | {"engine.name": "ray", "engine.workers": 16}, 8e9, 1e12, "of memory", "workers="),
     ],
@@ -48,7 +49,7 @@ def test_a_refusal_names_settings_that_do_fit(
     assert remedy in message
     for option in message.partition("it would fit with ")[2].split(", or "):
         job = small_job(overrides | dict(word.split("=") for word in option.split()))
-        require_room(job.config, job.federation, Path())
+        require_room(job.config, job.federation, RunFolder(Path()))
 
 
 def test_a_hopeless_job_is_refused_before_its_folder_is_made(monkeypatch):

@@ -59,7 +59,7 @@ def test_a_run_is_never_overwritten():
     with pytest.raises(InputError, match="--out a already holds a run"):
         small_run({"seed": 1}, out="a")
     with pytest.raises(InputError, match="--out a already holds a run"):
-        late.create(small_config())
+        late.created(small_config()).__enter__()
     assert outcome("a") == before
 
 

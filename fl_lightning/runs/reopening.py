@@ -1,0 +1,45 @@
+"""What may differ when a run's folder is opened again. No torch here."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fl_lightning.errors import InputError
+from fl_lightning.runs.folder import RunFolder
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.reader import flatten, read_config
+
+
+def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend: bool) -> Config:
+    """Read a run's config with overrides, refusing any change that would make it another run."""
+    # summary.json has the settings that were trained with, even if config.toml was edited since.
+    stored = folder.read_summary().get("config") or read_config(folder.config_path).to_dict()
+    config = read_config(folder.config_path, overrides)
+    require_same_settings(stored, config, may_extend=may_extend)
+
+    before, after = stored["train"]["rounds"], config.train.rounds
+    if after != before and config.train.schedule != "constant":
+        raise InputError(f"train.rounds = {after}: train.schedule is laid out for {before} rounds")
+    if (key := config.method.tied_to_rounds(before, after)) and key not in overrides:
+        raise InputError(
+            f"train.rounds = {after}: {key} is laid out for {before} rounds; give it too, with its "
+            "present value, to go on all the same"
+        )
+    return config
+
+
+def require_same_settings(stored: Mapping[str, Any], config: Config, *, may_extend: bool) -> None:
+    """Only the stored keys are compared, so a setting that a later release adds is no change."""
+    now = flatten(config.to_dict())
+    for key, before in flatten(stored).items():
+        if now.get(key) == before or key.startswith("engine."):
+            continue
+        if key in {"format", "data.root", "train.round_timeout"}:
+            continue
+        if may_extend and key == "train.rounds" and now[key] > before:
+            continue
+        also = ", train.round_timeout and a larger train.rounds" if may_extend else ""
+        raise InputError(
+            f"{key} = {json.dumps(now.get(key))}: the run has {json.dumps(before)}, and only "
+            f"engine.*, data.root{also} can be given"
+        )
