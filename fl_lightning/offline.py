@@ -16,7 +16,7 @@ def silence_telemetry() -> None:
 def confine_ray() -> None:
     """Make a local Ray listen on loopback only, behind a token that other users do not have.
 
-    Ray reads these once a process, when it is imported. They do not suit a cluster.
+    These do not suit a cluster, and Ray keeps some of them for the life of the process.
     """
     global _confined
     _confined = True

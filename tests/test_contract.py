@@ -161,3 +161,36 @@ def test_it_trains_and_repeats_on_a_gpu(method):
     assert finish(first) == finish(second)
     assert all(tensor.is_cuda for tensor in first.engine._worker._tensors.values())
     assert first.rows[0]["loss"] == pytest.approx(undisturbed(method)[0]["loss"], rel=0.2)
+
+
+@each_method
+def test_a_round_with_no_reply_changes_nothing_but_its_downlink_counts(method):
+    training = small_training(job(method))
+    training.run_round()
+    before = dump_tree([training.strategy.state_dict(), [*training.engine.snapshot()]])
+    training.links.absent = lambda _: {0, 1, 2, 3}
+    row = training.run_round()
+    assert dump_tree([training.strategy.state_dict(), [*training.engine.snapshot()]]) == before
+    assert (row["uplink_bytes"], row["train_loss"]) == (0, None)
+    assert row["downlink_bytes"] > 0
+
+
+@each_method
+def test_a_client_that_drops_out_leaves_the_others_weights_renormalised(method):
+    more = {"train.clients_per_round": "all", "data.partition": "iid"}
+    dropped, unasked = (small_training(job(method, **more)) for _ in range(2))
+    dropped.links.absent = lambda round_: {round_ % 4}
+    unasked.strategy.participants = lambda round_: [k for k in range(4) if k != round_ % 4]
+    for _ in range(3):
+        row, expected = dropped.run_round(), unasked.run_round()
+        assert (row["loss"], row["uplink_bytes"]) == (expected["loss"], expected["uplink_bytes"])
+        assert row["downlink_bytes"] > expected["downlink_bytes"]
+
+
+@each_method
+def test_nan_names_the_client(method):
+    training = small_training(job(method, **{"train.clients_per_round": "all"}))
+    shard = training.engine._worker._nodes[2].shard
+    object.__setattr__(shard, "normalise", lambda images: images.permute(0, 3, 1, 2) * torch.nan)
+    with pytest.raises(RuntimeError, match=r"client 2 failed: .*NaN"):
+        training.run_round()

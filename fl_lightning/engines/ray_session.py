@@ -1,20 +1,23 @@
 """Ray for the length of a run: a private one on this machine, or a cluster that was named."""
 
 import logging
+import os
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 from urllib.parse import urlsplit
 
 import psutil
 
+from fl_lightning.engines import watchdog
 from fl_lightning.engines.placement import Node
 from fl_lightning.errors import InputError
 from fl_lightning.offline import confine_ray, ray_is_confined
@@ -72,6 +75,8 @@ def free_nodes() -> list[Node]:
 def local_ray(cpus: int, gpus: int, store_bytes: int) -> Iterator[None]:
     """Start Ray; on the way out, leave no process or file."""
     confine_ray()
+    if "ray" in sys.modules:
+        _reread_environment()
     import ray
 
     with ExitStack() as stack:
@@ -99,6 +104,11 @@ def local_ray(cpus: int, gpus: int, store_bytes: int) -> Iterator[None]:
                 _temp_dir=folder,
             )
         started.extend(set(psutil.Process().children()) - others)
+        pids = [str(process.pid) for process in watchdog.families(started)]
+        command = [sys.executable, "-P", watchdog.__file__, folder, *pids]
+        guard = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        stack.enter_context(guard)
+        stack.callback(guard.kill)
         yield
 
 
@@ -116,12 +126,15 @@ def _shut_down(started: list[psutil.Process]) -> None:
     """Stop Ray and its descendants, which `ray.shutdown` alone leaves to die in their own time."""
     import ray
 
-    descendants = []
-    for process in started:
-        with suppress(psutil.Error):
-            descendants += process.children(recursive=True)
+    processes = watchdog.families(started)
     ray.shutdown()
-    for process in descendants:
-        with suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(descendants, timeout=1)
+    watchdog.kill_all(processes)
+
+
+def _reread_environment() -> None:
+    """Make a Ray that the caller imported earlier see what `confine_ray` has set since."""
+    from ray._private import ray_constants
+    from ray._raylet import Config  # type: ignore[attr-defined]
+
+    ray_constants.ENABLE_RAY_CLUSTER = os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] != "0"
+    Config.initialize("")

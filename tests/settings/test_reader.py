@@ -118,3 +118,58 @@ def test_a_split_that_cannot_be_made_is_refused_with_the_choices(overrides, mess
 )
 def test_groups_get_their_shares(shares, clients, sizes):
     assert read("", f"network.shares={shares}").network.group_sizes(clients) == sizes
+
+
+CLEAN = """# réglages
+[method]
+name = "fedbif"
+[data]
+name = "cifar10"
+root = "my True é .5"
+augment = true
+[model]
+name = "resnet18"
+[train]
+batch_size = 8
+lr = 0.01
+momentum = 0.5
+"""
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("fedbif", "FedBiF")
+        .replace("cifar10", "CIFAR-10")
+        .replace("resnet18", "ResNet-18")
+        .replace("[train]\nbatch_size", "[Train]\nBatch-Size")
+        .encode(),
+        CLEAN.replace("0.01", "1e-2").replace("true", "True").replace("0.5", ".5").encode(),
+        CLEAN.replace("0.01", '"1e-2"').replace("= 8", "= 8.0").encode(),
+    ],
+    ids=["BOM", "UTF-16", "big end", "ANSI", "CRLF", "CR", "spelling", "Python", "quoted"],
+)
+def test_a_config_as_people_save_it_equals_the_clean_one(data):
+    clean = read(CLEAN)
+    Path("job.toml").write_bytes(data)
+    assert read_config("job.toml").to_dict() == clean.to_dict()
+    assert clean.data.root.name == "my True é .5"
+
+
+def test_overrides_and_config_names_may_be_spelt_freely():
+    words = ["method.name=HeteroSFL", "method.w2n=False", "train.lr=.5", "data.name=Fashion_MNIST"]
+    config = read_config("HeteroSFL/CIFAR-10", parse_overrides(words))
+    assert (config.method.w2n, config.train.lr, config.data.name) == (False, 0.5, "fashion-mnist")
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [("#" * 1_000_001, "1,000,000 bytes"), ("data.clients = 1e9", "between 1 and 10000")],
+    ids=["size", "clients"],
+)
+def test_limits_are_stated(text, limit):
+    with pytest.raises(InputError, match=limit):
+        read(text)
