@@ -16,9 +16,9 @@ from fl_lightning.settings.imports import INSTALL_ROOT
 SHIPPED = INSTALL_ROOT / "configs"
 MAX_CONFIG_BYTES = 1_000_000
 # Strings and comments are matched too, so that nothing inside them is.
-_PYTHONISMS = re.compile(
+_NEAR_TOML = re.compile(
     r"""\"{3}[\s\S]*?\"{3} | '{3}[\s\S]*?'{3} | "(?:\\.|[^"\\\n])*" | '[^'\n]*' | \#.*
-    | (?<=[=\s\[,]) (?: (?P<truth>True|TRUE|False|FALSE)\b | (?P<point>\.)(?=\d) )""",
+    | (?<=[=\s\[,]) (?: (?P<truth>True|TRUE|False|FALSE)\b | (?P<point>\.)(?=\d) ) | (?P<space>\xa0)""",
     re.VERBOSE,
 )
 
@@ -73,12 +73,13 @@ def _decode(data: bytes) -> str:
 
 
 def _parse(text: str) -> dict[str, Any]:
-    """Read TOML that may have Python's `True`, `False` or `.5` for a value."""
+    """Read TOML that may have Python's `True` or `.5`, or a web page's no-break spaces."""
 
     def mend(match: re.Match[str]) -> str:
-        return match["truth"].lower() if match["truth"] else "0." if match["point"] else match[0]
+        mended = {"truth": match[0].lower(), "point": "0.", "space": " "}
+        return mended.get(str(match.lastgroup), match[0])
 
-    return tomllib.loads(_PYTHONISMS.sub(mend, text))
+    return tomllib.loads(_NEAR_TOML.sub(mend, text))
 
 
 def parse_value(text: str) -> Any:

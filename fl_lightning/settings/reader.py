@@ -65,6 +65,8 @@ def read_config(
     """Read a config file or a shipped config, apply the overrides, and check the result."""
     path = find_config(config)
     document = read_toml(path)
+    if not document and not overrides:
+        raise InputError(f"{path} holds no settings")
     version = document.pop("format", CONFIG_FORMAT)
     if version != CONFIG_FORMAT:
         raise Entry("format", version, path).refused(

@@ -76,6 +76,7 @@ def test_a_path_is_relative_to_whatever_holds_it(tmp_path):
         ("network = {shares = [0.5, 0.5], mbps = [1]}", "must list 2 values"),
         ("network.mbps = [16, 1]", "slowest group first"),
         ("presets.fedfoo.bits = 1", "a preset is a table named for one of"),
+        ("", "job.toml holds no settings"),
         ("format = 2", "reads config format 1"),
         ("[train", "job.toml is not valid TOML"),
     ],
@@ -148,7 +149,7 @@ momentum = 0.5
         .replace("[train]\nbatch_size", "[Train]\nBatch-Size")
         .encode(),
         CLEAN.replace("0.01", "1e-2").replace("true", "True").replace("0.5", ".5").encode(),
-        CLEAN.replace("0.01", '"1e-2"').replace("= 8", "= 8.0").encode(),
+        CLEAN.replace("0.01", '"1e-2"').replace(" = 8", "\xa0=\xa08.0").encode(),
     ],
     ids=["BOM", "UTF-16", "big end", "ANSI", "CRLF", "CR", "spelling", "Python", "quoted"],
 )
