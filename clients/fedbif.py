@@ -35,6 +35,10 @@ class BitClassifier(Classifier):
         for virtual_bits in self.bits:
             virtual_bits.step(self.lr, self.settings)
 
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self.bits = []
+
 
 class FedBiFClient(WholeModelClient):
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:

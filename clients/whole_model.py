@@ -34,6 +34,12 @@ class Classifier(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return sgd(self.model.parameters(), self.lr, self.settings)
 
+    def on_train_end(self) -> None:
+        """Let go of all that is large: a module and its Trainer wait for the cycle collector."""
+        for optimizer in self.trainer.optimizers:
+            optimizer.state.clear()
+        self.model.zero_grad()
+
 
 class WholeModelClient(Client):
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
@@ -45,7 +51,6 @@ class WholeModelClient(Client):
         epochs = self.config.train.local_epochs
         with shard.draw("dropout", round_).as_default(self.device):
             fit(module, Batches(shard, round_, epochs), self.device)
-        self.model.zero_grad()
         loss = torch.as_tensor(module.loss_sum) / (epochs * len(shard))
         require_finite([loss, *self.tensors.values()])
         return {"examples": encode_count(len(shard)), "loss": encode_number(float(loss))}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
@@ -43,6 +44,8 @@ class FederatedStrategy(Strategy):
 
     columns: Sequence[str] = ()
     """The method's own columns of metrics.csv."""
+    device = torch.device("cpu")
+    """Where the server computes."""
 
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         self.config, self.task, self.roster = config, task, roster

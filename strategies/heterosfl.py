@@ -60,7 +60,7 @@ class HeteroSFL(SplitLearning):
         for width, rows in batch.rows.items():
             if rows.start < len(batch.labels):
                 # A narrower width is a slice of what arrived, so it costs no traffic.
-                held = torch.arange(self.widths[-1], device=self.back.device) < width
+                held = torch.arange(self.widths[-1], device=self.device) < width
                 inputs = batch.activations[rows.start :] * held[:, None, None]
                 logits[width] = self.back(inputs, width)
         rare = {width: self.rare_classes(width) for width in list(logits)[1:]}

@@ -73,6 +73,7 @@ class SplitLearning(FederatedStrategy):
         self._area = height, width
         self.widths = self.settings.widths() or [widest]
         self.back = Back(config, back, self.widths)
+        self.device = self.back.device
         self.group_of = Links(config).group_of
         self.width_of = [self.settings.width(group) or widest for group in self.group_of]
         self.counts: dict[int, Tensor] = {}
@@ -134,7 +135,7 @@ class SplitLearning(FederatedStrategy):
 
     def _step(self, batches: Mapping[int, Received], round_: int, step: int) -> float:
         """Step on the mean loss of the joined batch, and return the sum."""
-        with Draw(self.config.seed, "dropout", round_, step).as_default(self.back.device):
+        with Draw(self.config.seed, "dropout", round_, step).as_default(self.device):
             losses = self.losses(self._joined(batches))
         total = float(losses.detach().sum())
         if not math.isfinite(total):
@@ -159,7 +160,7 @@ class SplitLearning(FederatedStrategy):
                     class_counts.append(self.counts[client].expand(len(batch.labels), -1))
                     count += len(batch.labels)
             rows[width] = slice(start, count)
-        counts = torch.cat(class_counts).to(self.back.device)
+        counts = torch.cat(class_counts).to(self.device)
         return JoinedBatch(
             torch.cat(parts).permute(0, 3, 1, 2),
             torch.cat(labels),
@@ -173,7 +174,7 @@ class SplitLearning(FederatedStrategy):
         with reading(client):
             if client not in self.counts:
                 self.counts[client] = decode_plain(part(reply, "counts"), [classes], torch.int64)
-            return read_batch(reply, count, shape, classes, kept, self.back.device)
+            return read_batch(reply, count, shape, classes, kept, self.device)
 
     def _batch_sizes(self, client: int) -> list[int]:
         train = self.config.train

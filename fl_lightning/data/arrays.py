@@ -65,15 +65,21 @@ def _as_uint8(splits: list[np.ndarray]) -> list[np.ndarray]:
                 f"{name} runs from {low:g} to {high:g}; pixels must run from 0 to 255 or from 0 "
                 "to 1, not standardised"
             )
+        if images.dtype.kind == "f" and 1.001 < high < 16 and not high.is_integer():
+            raise ValueError(f"{name} runs up to {high:g}; clip it to 1, or scale it to 255")
         tops.append(1 if high <= 1.001 and images.dtype.kind in "bf" else 255)
     if tops[0] != tops[1] and splits[0].dtype == splits[1].dtype:
         raise ValueError(f"x_train runs from 0 to {tops[0]}, but x_test from 0 to {tops[1]}")
-    return [
-        images
-        if images.dtype == np.uint8
-        else np.rint(images.astype(np.float32) * (255 // top)).astype(np.uint8)
-        for images, top in zip(splits, tops, strict=True)
-    ]
+    return [_rounded(images, 255 // top) for images, top in zip(splits, tops, strict=True)]
+
+
+def _rounded(images: np.ndarray, scale: int) -> np.ndarray:
+    if images.dtype == np.uint8:
+        return images
+    pixels, rows = np.empty(images.shape, np.uint8), max(1, 2**20 // images[0].size)
+    for start in range(0, len(images), rows):  # in pieces, so that no float copy of it all is made
+        pixels[start : start + rows] = np.rint(images[start : start + rows].astype("f4") * scale)
+    return pixels
 
 
 def _flat(labels: np.ndarray, name: str) -> np.ndarray:

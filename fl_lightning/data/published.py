@@ -81,6 +81,11 @@ class Published:
 _BATCHES = tuple(f"data_batch_{number}" for number in range(1, 6))
 _IDX_TRAIN = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte")
 _IDX_TEST = ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
+# These two sets have the same file names.
+_FIRST_LABELS = {
+    (5, 0, 4, 1, 9, 2, 1, 3, 1, 4): "mnist",
+    (9, 0, 0, 3, 0, 2, 7, 2, 5, 5): "fashion-mnist",
+}
 PUBLISHED = {
     "cifar10": Published("CIFAR10", "cifar-10-batches-py", _BATCHES, ("test_batch",), _cifar),
     "cifar100": Published("CIFAR100", "cifar-100-python", ("train",), ("test",), _cifar, 100),
@@ -110,6 +115,8 @@ def read_published(name: str, root: Path) -> Dataset:
             splits.append(source.read(*paths))
         except Exception as error:  # each format's parser fails in its own way
             raise ValueError(f"cannot read {', '.join(map(str, paths))}: {error}") from error
+    if (other := _FIRST_LABELS.get(tuple(splits[0][1][:10].tolist()), name)) != name:
+        log.warning("data.name is %s, but the files in %s are those of %s", name, root, other)
     return assemble(splits[0], splits[1], [str(label) for label in range(source.classes)])
 
 

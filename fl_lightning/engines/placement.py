@@ -18,6 +18,8 @@ class Node:
     id: str
     cpus: float
     gpus: float
+    owns_gpus: bool = False
+    """Even if none is free: a job must not slip onto CPUs because the GPUs are busy."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ def place_workers(config: Config, nodes: Sequence[Node], *, shared: bool) -> Pla
     settings, share = config.engine, config.engine.gpus_per_worker
     gpus = sum(int(node.gpus) for node in nodes)
     if share == "auto":
-        needs_gpu = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
+        any_gpu = any(node.gpus or node.owns_gpus for node in nodes)
+        needs_gpu = settings.device == "cuda" or (settings.device == "auto" and any_gpu)
         share = 1.0 if needs_gpu else 0.0
 
     def rooms(share: float, cpus_bind: bool) -> list[int]:
@@ -55,7 +58,9 @@ def place_workers(config: Config, nodes: Sequence[Node], *, shared: bool) -> Pla
         ]
         return [int(min(*limit, config.data.clients)) for limit in limits]
 
-    wanted = sum(rooms(share, True)) if settings.workers == "auto" else settings.workers
+    # By default each local GPU gets a worker, however few the CPUs.
+    cpus_bind = shared or not (share and settings.gpus_per_worker == "auto")
+    wanted = sum(rooms(share, cpus_bind)) if settings.workers == "auto" else settings.workers
     workers = max(1, min(wanted, config.data.clients))
     if settings.gpus_per_worker == "auto" and share and gpus:
         share = _rounded_down(1 / math.ceil(workers / gpus))

@@ -1,6 +1,5 @@
 """A few long-lived Ray actors, each pinned to its clients, here or on a cluster."""
 
-import shutil
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -66,8 +65,7 @@ class RayEngine(Engine):
         if self._lost:
             # The survivors may still be working through calls from before the loss.
             self._stop_actors()
-            if self.job.scratch:
-                shutil.rmtree(self.job.scratch, ignore_errors=True)
+            self.job = self.job.retried()
             if self._on_cluster:
                 self._placement = self._placed_again()
             self._lost = False
@@ -84,7 +82,8 @@ class RayEngine(Engine):
             self._result(worker, start, START_SECONDS)
 
     def _placed_again(self) -> Placement:
-        engine = self.job.config.engine.model_copy(update={"workers": self.workers})
+        same = {"workers": self.workers, "gpus_per_worker": self._placement.gpus_each}
+        engine = self.job.config.engine.model_copy(update=same)
         config = self.job.config.model_copy(update={"engine": engine})
         deadline = time.monotonic() + RELEASE_SECONDS
         while time.monotonic() < deadline:

@@ -65,10 +65,14 @@ def cluster_ray(address: str) -> Iterator[None]:
 
 
 def free_nodes() -> list[Node]:
+    import ray
     from ray._private.state import available_resources_per_node
 
-    free = sorted(available_resources_per_node().items())
-    return [Node(node, each.get("CPU", 0), each.get("GPU", 0)) for node, each in free]
+    with_gpus = {node["NodeID"] for node in ray.nodes() if node["Resources"].get("GPU")}
+    return [
+        Node(node, free.get("CPU", 0), free.get("GPU", 0), node in with_gpus)
+        for node, free in sorted(available_resources_per_node().items())
+    ]
 
 
 @contextmanager

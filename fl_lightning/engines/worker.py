@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ from fl_lightning.data.batches import Normalise, Shard
 from fl_lightning.data.federation import Federation
 from fl_lightning.engines.flower_private import RUN_ID, SERVER_NODE_ID
 from fl_lightning.models.build import build_model, place
-from fl_lightning.models.devices import clients_device
+from fl_lightning.models.devices import clients_device, device_name
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import import_object
@@ -38,6 +38,11 @@ class Job:
     """Whether the clients' state is too large for memory."""
     scratch: Path | None = None
     """Where it then goes. By default, the temporary folder of each worker's machine."""
+    attempts: tuple[str, ...] = field(default_factory=lambda: (secrets.token_hex(8),))
+    """A name for each set of workers' files, since one that was given up on may still write."""
+
+    def retried(self) -> "Job":
+        return replace(self, attempts=(*self.attempts, secrets.token_hex(8)))
 
 
 class Worker:
@@ -45,8 +50,11 @@ class Worker:
         config, task = job.config, job.federation.task
         torch.set_num_threads(config.engine.threads)
         self._job, self._device = job, clients_device(config.engine)
-        # A name of its own: a worker that was given up on may still be writing to the last one.
-        self._stowage = Path(job.scratch or tempfile.gettempdir(), f"fl-{secrets.token_hex(8)}")
+        scratch = Path(job.scratch or tempfile.gettempdir())
+        for attempt in job.attempts[:-1]:
+            for abandoned in scratch.glob(f"fl-{attempt}-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        self._stowage = scratch / f"fl-{job.attempts[-1]}-{secrets.token_hex(4)}"
         self._model = build_model(config, task)
         place(self._model, self._device)
         self._tensors = tensors_of(self._model)
@@ -91,7 +99,7 @@ class Worker:
         return [(loss, right) for loss, right in torch.stack(scores).tolist()]
 
     def device_name(self) -> str:
-        return torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu"
+        return device_name(self._device)
 
     def slots(self) -> list[tuple[int, str]]:
         return [(client, slot) for client, node in self._nodes.items() for slot in node.state.slots]

@@ -8,7 +8,7 @@ from fl_lightning.settings.sections import EngineSettings
 
 def own_device(settings: EngineSettings) -> torch.device:
     """Return the first GPU if there is one to use. Ray shows a worker only the one it was given."""
-    if settings.device == "cpu" or not torch.cuda.is_available():
+    if settings.device == "cpu" or settings.gpus_per_worker == 0 or not torch.cuda.is_available():
         return torch.device("cpu")
     torch.backends.cudnn.deterministic = True
     return torch.device("cuda", 0)
@@ -20,3 +20,7 @@ def clients_device(settings: EngineSettings) -> torch.device:
     if settings.device == "cuda" and device.type != "cuda":
         raise InputError('engine.device = "cuda": torch sees no GPU where the clients run')
     return device
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

@@ -8,6 +8,7 @@
 All but the manifest are safetensors files (see `wire.trees`).
 """
 
+import errno
 import json
 import logging
 import time
@@ -76,10 +77,12 @@ class Checkpoints:
             try:
                 manifest = _verified_manifest(path)
             except _DAMAGE as error:
+                if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                    raise  # the disk's fault and perhaps a passing one, not the file's
                 earlier = path != self._newest_first()[-1]
                 fallback = "the one before" if earlier else "the start"
                 log.warning("%s is damaged (%s); going back to %s", path, error, fallback)
-                path.replace(self._folder / "damaged.zip")
+                path.replace(path.with_suffix(".damaged"))
                 continue
             _require_compatible(manifest, training, path)
             with zipfile.ZipFile(path) as archive:

@@ -5,9 +5,10 @@ import io
 import itertools
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
@@ -17,13 +18,13 @@ from fl_lightning.runs.observer import Row
 from fl_lightning.settings.config import Config
 
 RUN_FORMAT = 1
+_MARK = "# The settings of the fl-lightning run in this folder.\n"
 _CONTENTS = (
     "config.toml",
     "metrics.csv",
     "summary.json",
     "model.safetensors",
     "checkpoint",
-    "scratch",
 )
 
 
@@ -97,8 +98,13 @@ class RunFolder:
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> Self:
         folder = cls(Path(os.path.expanduser(path)), is_new=False)  # noqa: PTH111
-        if not os.path.isfile(folder.config_path):  # noqa: PTH113
-            raise InputError(f"{path} is not a run folder: it has no config.toml")
+        try:
+            is_marked = _MARK.strip().encode() in folder.config_path.read_bytes()
+        except OSError as error:
+            raise InputError(f"{path} is not a run folder: config.toml: {error.strerror}") from None
+        # Resuming overwrites files, so a project folder with a config.toml must not pass.
+        if not (is_marked or "data_fingerprint" in folder.read_summary()):
+            raise InputError(f"{path} is not a run folder: no run wrote its config.toml")
         return folder
 
     @property
@@ -179,7 +185,7 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(self.locked())
                 self._require_vacant()
-                self.write("config.toml", config.to_toml().encode())
+                self.write_config(config)
             except OSError as error:
                 raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
             return stack.pop_all()
@@ -204,6 +210,15 @@ class RunFolder:
     def write(self, name: str, content: bytes) -> None:
         with replacing(self.path / name) as file:
             file.write(content)
+
+    def write_config(self, config: Config) -> None:
+        self.write("config.toml", (_MARK + config.to_toml()).encode())
+
+    def clear_scratch(self) -> None:
+        for stowage in self.scratch.glob("fl-*"):
+            shutil.rmtree(stowage, ignore_errors=True)
+        with suppress(OSError):
+            self.scratch.rmdir()
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write("summary.json", json.dumps(summary, indent=2).encode() + b"\n")

@@ -97,7 +97,8 @@ def _activation_bytes(config: Config, federation: Federation) -> int:
 def require_room(config: Config, federation: Federation, folder: RunFolder) -> Footprint:
     """Return the job's footprint, or refuse it and name settings with which it would fit."""
     memory, disk = available_memory(), shutil.disk_usage(folder.nearest_existing()).free
-    disk += sum(path.stat().st_size for path in folder.path.glob("checkpoint/*"))  # to be replaced
+    replaced = (path for path in folder.path.glob("checkpoint/*") if path.suffix != ".damaged")
+    disk += sum(path.stat().st_size for path in replaced)
 
     def fits(change: Change) -> bool:
         footprint = estimate(_changed(config, change), federation)

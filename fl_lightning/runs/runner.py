@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import shutil
 from contextlib import ExitStack, closing, suppress
 
 import torch
@@ -26,6 +25,7 @@ from fl_lightning.settings.config import Config
 log = logging.getLogger(__name__)
 
 DEATHS_IN_A_ROW = 3
+_SHORTAGES = (OSError, MemoryError, torch.OutOfMemoryError)
 
 
 def open_engine(job: Job) -> Engine:
@@ -34,23 +34,30 @@ def open_engine(job: Job) -> Engine:
 
 def train(config: Config, folder: RunFolder, observer: Observer) -> Result:
     """Train in a vacant folder, or go on with the run in one that the caller has locked."""
-    with sigterm_as_interrupt(), ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(config.engine.threads)
-        observer.preparing(f"reading {config.data.name}")
-        federation = load_federation(config)
-        if not folder.is_new:
-            folder.require_same_data(federation.fingerprint())
-            shutil.rmtree(folder.scratch, ignore_errors=True)
-        footprint = require_room(config, federation, folder)
-        if folder.is_new:
-            stack.enter_context(folder.created(config))
-        stack.callback(shutil.rmtree, folder.scratch, ignore_errors=True)
+    try:
+        with sigterm_as_interrupt(), ExitStack() as stack:
+            return _prepared(config, folder, observer, stack).finish()
+    except _SHORTAGES as error:
+        raise RunError(f"could not start: {error}") from error
 
-        observer.preparing("starting the clients")
-        job = Job(config, federation, footprint.stows_on_disk, folder.scratch)
-        engine = stack.enter_context(closing(open_engine(job)))
-        return _Run(engine, folder, Checkpoints(folder, footprint.checkpoint), observer).finish()
+
+def _prepared(config: Config, folder: RunFolder, observer: Observer, stack: ExitStack) -> "_Run":
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(config.engine.threads)
+    observer.preparing(f"reading {config.data.name}")
+    federation = load_federation(config)
+    if not folder.is_new:
+        folder.require_same_data(federation.fingerprint())
+        folder.clear_scratch()
+    footprint = require_room(config, federation, folder)
+    if folder.is_new:
+        stack.enter_context(folder.created(config))
+    stack.callback(folder.clear_scratch)
+
+    observer.preparing("starting the clients")
+    job = Job(config, federation, footprint.stows_on_disk, folder.scratch)
+    engine = stack.enter_context(closing(open_engine(job)))
+    return _Run(engine, folder, Checkpoints(folder, footprint.checkpoint), observer)
 
 
 class _Run:
@@ -59,10 +66,13 @@ class _Run:
     ) -> None:
         self.engine, self.folder, self.observer = engine, folder, observer
         self.checkpoints = checkpoints
+        engine.time_limit = engine.job.config.train.time_limit(0)
         self.training = Training(engine)
         checkpoints.restore(self.training)
-        summary = summarise(self.training, "running")
-        if self.training.rows and (changes := inexact_changes(folder.read_summary(), summary)):
+        before = folder.read_summary()
+        if before.get("status") == "finished" and not self.training.rows:
+            raise InputError(f"{folder.path} has no checkpoint left to extend the run from")
+        if changes := inexact_changes(before, summarise(self.training, "running")):
             log.warning("the result will no longer be exact: %s", "; ".join(changes))
         self._furthest, self._deaths, self._slowest = len(self.training.rows), 0, 0.0
 
@@ -70,7 +80,7 @@ class _Run:
         config = self.training.config
         try:
             self._record("running")
-            self.folder.write("config.toml", config.to_toml().encode())
+            self.folder.write_config(config)
             self.observer.training(config, self.training.parameters, self.training.rows)
             self._train_through_losses()
             write_models(self.folder, config, self.training.task, self.training.strategy.models())
@@ -82,11 +92,11 @@ class _Run:
             raise
         except Exception as error:
             message = f"round {min(len(self.training.rows) + 1, config.train.rounds)}: {error}"
-            if isinstance(error, OSError):
+            if isinstance(error, _SHORTAGES):
                 message += f"; when that is mended: {self._resume_command()}"
             with suppress(OSError):
                 self._record("failed", message)
-            if isinstance(error, RunError | InputError | OSError):
+            if isinstance(error, (RunError, InputError, *_SHORTAGES)):
                 raise RunError(message) from error
             raise
         return self.folder.result()

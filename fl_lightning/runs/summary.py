@@ -9,6 +9,7 @@ import torch
 
 import fl_lightning
 from fl_lightning.machine import processor_name, usable_cpus
+from fl_lightning.models.devices import device_name
 from fl_lightning.runs.folder import RUN_FORMAT
 from fl_lightning.runs.loop import Training
 from fl_lightning.wire.traffic import DIRECTIONS
@@ -39,6 +40,7 @@ def inexact_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
         return {
             "engine.threads": summary["config"]["engine"]["threads"],
             "the device": ", ".join(hardware["devices"]),
+            "the server's device": hardware["server_device"],
             "the CPU": f"{hardware['cpu']} ({hardware['instructions']})",
             **{package: versions[package] for package in ("fl-lightning", "torch", "numpy")},
         }
@@ -90,5 +92,6 @@ def _hardware(training: Training) -> dict[str, Any]:
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "cpus": usable_cpus(),
         "devices": training.devices,
+        "server_device": device_name(training.strategy.device),
         "workers": training.engine.workers,
     }

@@ -1,12 +1,13 @@
 """The kinds of value that a setting can take, each with an error that says what is wanted."""
 
-import math
 import numbers
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+_FLOAT32_MAX = 3.4e38
 
 
 class Section(BaseModel):
@@ -39,7 +40,7 @@ def _number(value: Any) -> float | None:
         number = float(value)
     except (ValueError, OverflowError):
         return None
-    return number if math.isfinite(number) else None
+    return number if abs(number) <= _FLOAT32_MAX else None  # false for NaN too
 
 
 def whole(low: int, high: int | None = None, *, word: str | None = None) -> BeforeValidator:

@@ -18,7 +18,8 @@ MAX_CONFIG_BYTES = 1_000_000
 # Strings and comments are matched too, so that nothing inside them is.
 _NEAR_TOML = re.compile(
     r"""\"{3}[\s\S]*?\"{3} | '{3}[\s\S]*?'{3} | "(?:\\.|[^"\\\n])*" | '[^'\n]*' | \#.*
-    | (?<=[=\s\[,]) (?: (?P<truth>True|TRUE|False|FALSE)\b | (?P<point>\.)(?=\d) ) | (?P<space>\xa0)""",
+    | (?<=[=\s\[,]) (?: (?P<truth>True|TRUE|False|FALSE)\b | (?P<point>\.)(?=\d) )
+    | (?P<space>\xa0)""",
     re.VERBOSE,
 )
 

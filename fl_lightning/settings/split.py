@@ -76,7 +76,7 @@ class HetBLSettings(SplitSettings):
 
     def check(self, group_sizes: list[int], cut_channels: int) -> None:
         super().check(group_sizes, cut_channels)
-        if self.widths()[-1] > cut_channels:
+        if max(self.channels) > cut_channels:
             raise ConflictError(
                 "method.channels",
                 f"each must be between 1 and {cut_channels}, the channels at this model.cut",

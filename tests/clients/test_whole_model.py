@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -49,3 +50,21 @@ def test_ctrl_c_inside_the_trainer_stays_a_keyboard_interrupt(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         small_training().run_round()
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("method", ["fedavg", "fedbif"])
+def test_a_finished_client_holds_no_copy_of_the_model_until_the_next_collection(method):
+    job = {"method.name": method, "train.momentum": 0.9, "model.widths": [5, 7]}
+    training = small_training(job | ({"method.virtual": "redraw"} if method == "fedbif" else {}))
+
+    def copies():
+        training.run_round()
+        return sum(
+            type(item) is torch.Tensor and item.shape == (7, 5, 3, 3) for item in gc.get_objects()
+        )
+
+    gc.disable()
+    try:
+        assert copies() == copies()
+    finally:
+        gc.enable()

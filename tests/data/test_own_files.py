@@ -62,6 +62,7 @@ def test_labels_in_any_common_form(y):
         ({"x": X.reshape(12, -1)}, r"x_train has shape \(12, 108\); reshape"),
         ({"x": X[:, :3]}, "channels-first or channels-last"),
         ({"x": X / 127.5 - 1}, "not standardised"),
+        ({"x": X / 250}, "runs up to 1.02; clip it to 1"),
         ({"x": X * np.nan}, "runs from nan"),
         ({"x": X / 255, "x_test": X / 1}, "but x_test from 0 to 255"),
         ({"x_test": X[:, :5]}, "test images"),

@@ -110,3 +110,16 @@ def test_a_truncated_file_is_named(tmp_path):
     write_idx(tmp_path, "", lambda data: data[:-1])
     with pytest.raises(InputError, match=r"cannot read .*train-images-idx3-ubyte"):
         read_dataset(DataSettings(name="mnist", root=tmp_path))
+
+
+def test_mnists_files_under_fashions_name_get_a_warning(tmp_path, caplog):
+    for split in ("train", "t10k"):
+        labels = struct.pack(">2I", 2049, 10) + bytes([5, 0, 4, 1, 9, 2, 1, 3, 1, 4])
+        (tmp_path / f"{split}-labels-idx1-ubyte").write_bytes(labels)
+        (tmp_path / f"{split}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4I", 2051, 10, 1, 1) + bytes(10)
+        )
+    read_published("mnist", tmp_path)
+    assert not caplog.text
+    read_published("fashion-mnist", tmp_path)
+    assert "are those of mnist" in caplog.text

@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 import signal
@@ -106,9 +107,43 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(stop, caplog, damage)
 
 
 def test_a_run_with_nothing_but_its_config_starts_over():
-    Path("stopped").mkdir()
-    Path("stopped/config.toml").write_text(small_config(job()).to_toml())
+    with RunFolder(Path("stopped")).created(small_config(job())):
+        pass
     assert_resumes_exactly(job(), after=0)
+
+
+def test_a_project_folder_with_a_config_is_not_taken_for_a_run():
+    Path("config.toml").write_text("seed = 1  # mine")
+    with pytest.raises(InputError, match="is not a run folder"):
+        fl_lightning.resume(".")
+    assert [path.name for path in Path().iterdir()] == ["config.toml"]
+
+
+def test_a_users_own_scratch_folder_survives_a_run():
+    Path("a/scratch").mkdir(parents=True)
+    Path("a/scratch/notes.txt").write_text("mine")
+    small_run(out="a")
+    assert Path("a/scratch/notes.txt").read_text() == "mine"
+
+
+def test_a_passing_read_error_costs_no_checkpoint(stop, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    stop(job())
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="Input/output error"):
+        patch.setattr(zipfile.ZipFile, "read", fail)
+        fl_lightning.resume("stopped")
+    assert_resumes_exactly(job(), after=5)
+
+
+def test_a_finished_run_without_checkpoints_is_not_wiped_by_extending_it():
+    small_run(out="a")
+    before = outcome("a")
+    shutil.rmtree("a/checkpoint")
+    with pytest.raises(InputError, match="no checkpoint left"):
+        fl_lightning.resume("a", {"train.rounds": 5})
+    assert outcome("a") == before
 
 
 def test_a_checkpoint_holds_no_pickle_and_a_newer_format_is_left_alone(stop, monkeypatch):

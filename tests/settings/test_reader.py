@@ -101,6 +101,8 @@ def test_a_misspelt_config_gets_a_suggestion():
         ("model.name=cnn model.cut=4", "must be one of 1, 2, 3 for cnn"),
         ("model.name=resnet18", "needs one of cnn, vgg11, vgg11-half, resnet20"),
         ("method.channels=1,257", "each must be between 1 and 256"),
+        ("method.name=idbl method.channels=1,257", "each must be between 1 and 256"),
+        ("train.server_lr=1e39", "train.server_lr"),
         ("method.channels=1,4,16", "one value for each of the 2 groups"),
         ("method.channels=16,1", "narrowest (slowest group) first"),
         ("method.name=split-topk method.reduction=4", "one value for each of the 2 groups"),
