@@ -5,8 +5,8 @@ neighbouring widths up to w,
 
     KL(wide ‖ narrow) + α · KL(narrow ‖ wide, over the wider width's under-represented classes)
 
-with the teacher detached in each. That is Eq. 9 to 11 of the paper's appendix, for any number of
-groups.
+on calibrated logits, with the teacher detached in each. That is Eq. 9 to 11 of the paper's
+appendix, for any number of groups.
 """
 
 from collections.abc import Mapping
@@ -41,16 +41,16 @@ def shared_losses(
         own.append(calibrated_loss(values[:count], batch.labels[rows], batch.offsets[rows]))
     losses = torch.cat(own)
     for narrower, wider in pairwise(logits):
-        start, wide = batch.rows[wider].start, logits[wider]
-        narrow = logits[narrower][-len(wide) :]
+        labels, offsets = (t[batch.rows[wider].start :] for t in (batch.labels, batch.offsets))
+        wide, narrow = logits[wider] - offsets, logits[narrower][-len(labels) :] - offsets
         if settings.w2n:
             terms = distillation(student=narrow, teacher=wide)
         else:
-            terms = calibrated_loss(narrow, batch.labels[start:], batch.offsets[start:])
+            terms = F.cross_entropy(narrow, labels, reduction="none")
         terms = terms + settings.alpha * distillation_over(
             rare[wider], student=wide, teacher=narrow
         )
-        losses = losses + F.pad(terms, (start, 0))
+        losses = losses + F.pad(terms, (len(losses) - len(terms), 0))
     return losses
 
 

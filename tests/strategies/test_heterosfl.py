@@ -31,11 +31,12 @@ def logits(*rows):
     return torch.tensor(rows).log().requires_grad_()
 
 
-def losses(by_width, rare, **settings):
-    """One example of class 0 from each width, without calibration."""
+def losses(by_width, rare, offsets=(0.0, 0.0, 0.0), **settings):
+    """One example of class 0 from each width."""
     count = len(by_width)
     rows = {width: slice(index, index + 1) for index, width in enumerate(by_width)}
-    batch = JoinedBatch(None, torch.zeros(count, dtype=torch.long), torch.zeros(count, 3), rows)
+    labels = torch.zeros(count, dtype=torch.long)
+    batch = JoinedBatch(None, labels, torch.tensor([offsets] * count), rows)
     return shared_losses(by_width, batch, rare, HeteroSFLSettings(name="heterosfl", **settings))
 
 
@@ -51,6 +52,14 @@ def test_two_groups():
     by_width = {1: logits(NARROW, NARROW), 16: logits(WIDE)}
     expected = [log(2), log(8) + W2N + 3 * N2W]
     assert losses(by_width, {16: FIRST}, alpha=3).tolist() == pytest.approx(expected)
+
+
+def test_every_term_sees_calibrated_logits():
+    # Halving the last class turns these into NARROW and WIDE.
+    narrow, wide = [2 / 5, 1 / 5, 2 / 5], [1 / 14, 1 / 14, 12 / 14]
+    by_width = {1: logits(narrow, narrow), 16: logits(wide)}
+    values = losses(by_width, {16: FIRST}, offsets=(0, 0, log(2)), alpha=3)
+    assert values.tolist() == pytest.approx([log(2), log(8) + W2N + 3 * N2W])
 
 
 def test_without_wide_to_narrow_the_narrow_width_learns_from_the_label():
