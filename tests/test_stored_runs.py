@@ -1,0 +1,25 @@
+"""Run folders of each released format must open in every later release. Never regenerate them."""
+
+import shutil
+
+import pytest
+
+import fl_lightning
+from fl_lightning.analysis.evaluation import evaluate
+from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.reopening import reopen_config
+from tests.jobs import REPOSITORY
+
+STORED = sorted(REPOSITORY.glob("tests/stored/format-*/*"))
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_stored_run_can_be_evaluated_and_extended(stored):
+    folder = RunFolder.existing(shutil.copytree(stored, "run"))
+    before = folder.result().metrics
+    measures = evaluate(folder, reopen_config(folder, {}, may_extend=False))
+    assert measures["loss"] == pytest.approx(before[-1]["loss"], rel=1e-4)
+
+    after = fl_lightning.resume("run", {"train.rounds": 3}).metrics
+    assert after[:2] == before
+    assert after[2]["train_loss"] < before[0]["train_loss"]
