@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import resource
+import signal
 import time
 
 import psutil
@@ -56,6 +57,7 @@ def strike(setattr_, moment, round_, act, times=1):
 
 
 def run_until_signal(overrides, moment, round_, number):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
     strike(setattr, moment, round_, lambda _: os.kill(os.getpid(), number))
     try:
         small_run(overrides, out="stopped")
