@@ -14,7 +14,10 @@ def test_a_papers_config_trains_its_real_model(name):
     small |= {"data.test_size": 4, "train.rounds": 1, "train.local_epochs": 1}
     result = fl_lightning.run(name, small | {"engine.name": "local", "engine.device": "cpu"})
     assert math.isfinite(result.metrics[-1]["loss"])
-    assert result.summary["saving"] > 1
+    if name.startswith("fedbif"):
+        assert result.summary["saving"] > 10
+    else:  # on so few examples the fronts outweigh the activations, so look at those alone
+        assert result.summary["activation_reductions"][0] == (32 if "cifar100" in name else 256)
 
 
 @pytest.mark.parametrize(
