@@ -20,6 +20,8 @@ from fl_lightning.wire.payload import Tensors, write_plain
 
 CALL_BYTES = 64_000_000
 """One call carries as many messages as this holds float32 models, and always one."""
+CALL_MESSAGES = 32
+"""And no more than this, so that the server reads replies while the workers make the next."""
 CALLS_AHEAD = 2
 """The calls that a worker may have under way or unread, which bounds the replies in memory."""
 TEST_BATCH_PIXELS = 128 * 32 * 32
@@ -71,7 +73,7 @@ class Engine(Grid):
         self.job = job
         self._worker_of = pin(job.federation.sizes, self.workers)
         size = model_bytes(job.config, job.federation.task)
-        self._messages_a_call = max(1, CALL_BYTES // size)
+        self._messages_a_call = min(CALL_MESSAGES, max(1, CALL_BYTES // size))
         self._build_workers()
 
     @abstractmethod
