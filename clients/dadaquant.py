@@ -1,5 +1,7 @@
 """DAdaQuant's client: use the width that the server chose, and report the received model's loss."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 
@@ -7,6 +9,7 @@ from clients.base import require_finite
 from clients.updates import UpdateClient
 from fl_lightning.data.batches import Shard
 from fl_lightning.models.tensors import assign
+from fl_lightning.settings.whole_model import DAdaQuantSettings
 from fl_lightning.wire.codecs import FixedWidth
 from fl_lightning.wire.payload import Payload, decode_count, encode_number, part, read_plain
 from fl_lightning.wire.state import ClientState
@@ -17,8 +20,9 @@ class DAdaQuantClient(UpdateClient):
         received = read_plain(payload, self.tensors)
         assign(self.tensors, received)
         reply = {"received_loss": encode_number(self._loss(shard))}
-        codec = FixedWidth(decode_count(part(payload, "bits")))
-        return reply | self.upload(received, round_, shard, codec)
+        entropy = cast(DAdaQuantSettings, self.config.method).entropy
+        codec = FixedWidth(decode_count(part(payload, "bits")), entropy)
+        return reply | self.train_and_encode(received, round_, shard, state, codec)
 
     @torch.no_grad()
     def _loss(self, shard: Shard) -> float:

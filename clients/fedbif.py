@@ -14,8 +14,15 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
-from fl_lightning.wire.packing import pack
-from fl_lightning.wire.payload import Payload, Tensors, read_plain, write_plain
+from fl_lightning.wire.codes import write_codes
+from fl_lightning.wire.payload import (
+    Payload,
+    Tensors,
+    checksum,
+    decode_count,
+    read_plain,
+    write_plain,
+)
 from fl_lightning.wire.state import ClientState
 
 REDRAWN_BOUND = 0.001
@@ -49,6 +56,18 @@ class FedBiFClient(WholeModelClient):
         self.plain = [name for name in self.tensors if name not in self.quantized]
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+        entropy = self.settings.entropy
+        held: Tensors = {}
+        if "base" in payload:
+            held = state.get("codes") or {}
+            if decode_count(payload["base"]) != decode_count(checksum(held)):
+                return {"stale": payload["base"]}
+        received = {
+            name: CodedTensor.read(
+                payload, name, self.tensors[name], self.settings.bits, entropy, held.get(name)
+            )
+            for name in self.quantized
+        }
         active = active_positions(round_, self.settings.bits, self.settings.active_bits)
         generator = shard.draw("virtual bits", round_).for_torch(self.device)
         magnitudes = {i: state.get(f"bit{i}") or self._drawn(i, generator) for i in active}
@@ -56,7 +75,7 @@ class FedBiFClient(WholeModelClient):
         trained = {
             name: VirtualBits(
                 self.tensors[name],
-                CodedTensor.read(payload, name, self.tensors[name], self.settings.bits),
+                received[name],
                 {i: magnitudes[i][name] for i in active},
                 self.storage,
                 generator,
@@ -72,8 +91,11 @@ class FedBiFClient(WholeModelClient):
         if self.settings.virtual == "inherit":
             for i in active:
                 state.stow(f"bit{i}", {name: bits.magnitudes(i) for name, bits in trained.items()})
+        if entropy:
+            state.stow("codes", {name: coded.codes.cpu() for name, coded in received.items()})
         for name, bits in trained.items():
-            reply[f"codes/{name}"] = pack(bits.bits(), len(active))
+            before = received[name].field(active) if entropy else None
+            reply[f"codes/{name}"] = write_codes(bits.bits(), len(active), entropy, before)
         return reply | write_plain(self.tensors, self.plain)
 
     def _drawn(self, position: int, generator: torch.Generator) -> Tensors:

@@ -16,20 +16,19 @@ from clients.lightning_setup import fabric_on, quietly
 from fl_lightning.data.batches import Batches, Shard
 from fl_lightning.models.optimizer import momentum_of, set_lr, sgd
 from fl_lightning.models.split import halves, narrowed
-from fl_lightning.models.tensors import assign, tensors_of
+from fl_lightning.models.tensors import assign, tensors_of, trained_names
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.wire.activations import write_batch
+from fl_lightning.wire.codecs import at_width
+from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.payload import (
     Payload,
     Tensors,
     decode_count,
-    decode_plain,
     encode_plain,
-    read_plain,
-    write_plain,
 )
 from fl_lightning.wire.state import ClientState
 
@@ -66,6 +65,10 @@ class SplitClient(Client):
         self.settings = cast(SplitSettings, config.method)
         self.group_of = Links(config).group_of
         self.fabric = fabric_on(device)
+        self.codec = at_width(self.settings.activation_bits, self.settings.entropy)
+        front, _ = halves(model, int(config.model.cut))
+        front_codec = at_width(self.settings.front_width(), self.settings.entropy)
+        self.fronts = Fronts(front_codec, trained_names(front))
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
         live: _Live = state.live or self._revive(shard, state)
@@ -76,7 +79,10 @@ class SplitClient(Client):
             set_lr(live.optimizer, self.config.train.lr * self.config.train.lr_factor(round_))
 
         if opens_round:
-            assign(live.tensors, read_plain(payload, live.tensors))
+            received = self.fronts.read(payload, live.tensors)
+            assign(live.tensors, received)
+            if self.fronts.coded:
+                state.keep("received", received)
             step = 0
         else:
             self._backward(payload["gradients"], live, round_, shard, state.get("step"))
@@ -85,7 +91,8 @@ class SplitClient(Client):
 
         if step == len(live.batches):
             require_finite(live.tensors.values())
-            return write_plain(live.tensors)
+            generator = shard.draw("uplink", round_).for_torch()
+            return self.fronts.write(live.tensors, generator, since=state.get("received"))
         live.sent, reply = self._forward(live, round_, shard, step)
         if "counts" in payload:
             counts = shard.examples.labels.bincount(minlength=decode_count(payload["counts"]))
@@ -98,7 +105,10 @@ class SplitClient(Client):
             activations = live.front(inputs)
         require_finite([activations])
         kept = self.settings.kept(self.group_of[shard.client], activations[0].numel())
-        return write_batch(activations, labels, len(shard.task.classes), kept)
+        generator = shard.draw("activations", round_, step).for_torch(self.device)
+        return write_batch(
+            activations, labels, len(shard.task.classes), kept, self.codec, generator
+        )
 
     def _backward(self, data: bytes, live: _Live, round_: int, shard: Shard, step: int) -> None:
         sent, live.sent = live.sent, None
@@ -108,7 +118,7 @@ class SplitClient(Client):
             sent, _ = self._forward(live, round_, shard, step)
             for buffer, before in statistics:
                 buffer.data.copy_(before)
-        self.fabric.backward(sent, decode_plain(data, sent.shape).to(self.device))
+        self.fabric.backward(sent, self.codec.decode(data, sent.shape).to(self.device))
         live.optimizer.step()
         live.optimizer.zero_grad()
 

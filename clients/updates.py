@@ -1,5 +1,7 @@
 """Clients that train the model they receive, and upload the change through a codec."""
 
+from typing import cast
+
 import torch
 from torch import nn
 
@@ -7,7 +9,9 @@ from clients.whole_model import Classifier, WholeModelClient
 from fl_lightning.data.batches import Shard
 from fl_lightning.models.tensors import assign, trained_names
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.whole_model import UpdateSettings
 from fl_lightning.wire.codecs import Codec, method_codec
+from fl_lightning.wire.feedback import encode_keeping_error
 from fl_lightning.wire.payload import Payload, Tensors, read_plain, write_plain
 from fl_lightning.wire.state import ClientState
 
@@ -19,17 +23,34 @@ class UpdateClient(WholeModelClient):
         self.plain = [name for name in self.tensors if name not in self.trained]
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
-        return self.upload(read_plain(payload, self.tensors), round_, shard)
+        return self.train_and_encode(read_plain(payload, self.tensors), round_, shard, state)
 
-    def upload(
-        self, received: Tensors, round_: int, shard: Shard, codec: Codec | None = None
+    def train_and_encode(
+        self,
+        received: Tensors,
+        round_: int,
+        shard: Shard,
+        state: ClientState,
+        codec: Codec | None = None,
     ) -> Payload:
         """Train from `received`, and encode the update with `codec` or else the method's own."""
         codec = codec or method_codec(self.config)
         assign(self.tensors, received)
         reply = self.train(Classifier(self.model, self.config.train, round_), round_, shard)
         generator = shard.draw("uplink", round_).for_torch(self.device)
+        feedback = cast(UpdateSettings, self.config.method).error_feedback
+        residuals = dict(state.get("residuals") or {})
         for name in self.trained:
             update = self.tensors[name].detach() - received[name].to(self.device)
-            reply[f"codes/{name}"] = codec.encode(update, generator)
+            if name in residuals:
+                update += residuals[name].to(self.device)
+            if feedback:
+                # Row-major, as a stored residual is, so that sums over it run in one order.
+                data, residual = encode_keeping_error(codec, update.contiguous(), generator)
+                residuals[name] = residual.cpu()
+            else:
+                data = codec.encode(update, generator)
+            reply[f"codes/{name}"] = data
+        if feedback:
+            state.stow("residuals", residuals)
         return reply | write_plain(self.tensors, self.plain)

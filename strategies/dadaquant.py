@@ -58,7 +58,7 @@ class DAdaQuant(QuantizedUpdates):
         self._losses: dict[int, float] = {}
 
     def codec(self, client: int) -> Codec:
-        return FixedWidth(self._widths[client])
+        return FixedWidth(self._widths[client], self.settings.entropy)
 
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
         widths = client_bit_widths([self.roster.sizes[k] for k in clients], self.schedule.width)

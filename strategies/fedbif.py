@@ -14,15 +14,24 @@ from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
-from fl_lightning.wire.packing import unpack
-from fl_lightning.wire.payload import Payload, Tensors, part, read_plain, write_plain
+from fl_lightning.wire.codes import read_codes
+from fl_lightning.wire.payload import (
+    Payload,
+    Tensors,
+    checksum,
+    part,
+    read_plain,
+    size_of,
+    write_plain,
+)
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
 from strategies.averaging import average_replies
-from strategies.base import FederatedStrategy, Metrics, Replies
+from strategies.base import Metrics, Replies
+from strategies.differences import DifferenceStrategy
 
 
-class FedBiF(FederatedStrategy):
+class FedBiF(DifferenceStrategy):
     columns = ("sparsity",)
 
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
@@ -31,6 +40,9 @@ class FedBiF(FederatedStrategy):
         self.quantized = layer_weights(model, last=self.settings.quantize == "all")
         self.plain = [name for name in self.weights if name not in self.quantized]
         self.sent: dict[str, CodedTensor] = {}
+        self.last_codes: Tensors = {}
+        """With entropy coding, the latest codes that any client answered: `holders` did."""
+        self.holders: set[int] = set()
         self.initial_sparsity = self.sparsity(self.weights, round_=0)
 
     def quantize(self, weights: Tensors, round_: int) -> dict[str, CodedTensor]:
@@ -43,18 +55,44 @@ class FedBiF(FederatedStrategy):
 
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
         self.sent = self.quantize(self.weights, round_)
-        payload = write_plain(self.weights, self.plain)
+        plain, entropy = write_plain(self.weights, self.plain), self.settings.entropy
+        alone = dict(plain)
         for name, coded in self.sent.items():
-            payload |= coded.write(name)
-        return dict.fromkeys(clients, payload)
+            alone |= coded.write(name, entropy)
+        if self.holders.isdisjoint(clients):
+            return dict.fromkeys(clients, alone)
+        relative = plain | {"base": checksum(self.last_codes)}
+        for name, coded in self.sent.items():
+            relative |= coded.write(name, entropy, self.last_codes[name])
+        shorter = min(alone, relative, key=size_of)
+        return {client: shorter if client in self.holders else alone for client in clients}
+
+    def forget(self, client: int) -> None:
+        self.holders.discard(client)
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
         active = active_positions(round_, self.settings.bits, self.settings.active_bits)
-        mean, metrics = average_replies(replies, self._decode, self.weights)
+        entropy, answered = self.settings.entropy, set()
+        received = {name: coded.field(active) for name, coded in self.sent.items() if entropy}
+
+        def decode(client: int, payload: Payload) -> Tensors:
+            """Return the plain tensors, and each weight's active bits as one small number."""
+            answered.add(client)
+            tensors = read_plain(payload, self.weights, self.plain)
+            for name in self.quantized:
+                data, like = part(payload, f"codes/{name}"), self.weights[name]
+                bits = read_codes(data, like.numel(), len(active), entropy, received.get(name))
+                tensors[name] = bits.view(like.shape)
+            return tensors
+
+        mean, metrics = average_replies(self.without_stale(replies), decode, self.weights)
         for name, value in mean.items():
             if coded := self.sent.get(name):
                 value = coded.frozen(active).add_(value, alpha=coded.step * 2**active.start)
             self.weights[name] = value
+        if entropy and answered:
+            self.holders = answered
+            self.last_codes = {name: coded.codes for name, coded in self.sent.items()}
         return metrics | {"sparsity": self.sparsity(self.weights, round_)}
 
     def sparsity(self, weights: Tensors, round_: int) -> float:
@@ -65,11 +103,11 @@ class FedBiF(FederatedStrategy):
     def summarise(self, traffic: Traffic) -> dict[str, Any]:
         return super().summarise(traffic) | {"initial_sparsity": self.initial_sparsity}
 
-    def _decode(self, client: int, payload: Payload) -> Tensors:
-        """Return the plain tensors, and each weight's active bits as one small number."""
-        tensors = read_plain(payload, self.weights, self.plain)
-        for name in self.quantized:
-            like = self.weights[name]
-            bits = unpack(part(payload, f"codes/{name}"), like.numel(), self.settings.active_bits)
-            tensors[name] = bits.view(like.shape)
-        return tensors
+    def state_dict(self) -> dict[str, Any]:
+        held = {"last_codes": self.last_codes, "holders": sorted(self.holders)}
+        return super().state_dict() | held
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.last_codes = dict(state.get("last_codes", {}))
+        self.holders = set(state.get("holders", ()))

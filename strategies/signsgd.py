@@ -1,40 +1,20 @@
 """SignSGD with majority vote (Bernstein et al., 2018): w += step · sign(Σ_k sign(Δw_k))."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import Any, cast
+from typing import cast
 
-from flwr.serverapp import Grid
-from torch import nn
-
-from fl_lightning.data.examples import Task
-from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import SignSGDSettings
 from fl_lightning.wire.payload import Payload, Tensors
-from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.votes import apply_vote, write_vote
 from strategies.averaging import average_replies
 from strategies.base import Metrics, Replies
-from strategies.ledger import Ledger
+from strategies.ledger import LedgerStrategy
 from strategies.updates import CompressedUpdates
 
 
-class SignSGD(CompressedUpdates):
-    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
-        super().__init__(config, task, model, roster)
-        self.step = cast(SignSGDSettings, config.method).step
-        self.ledger = Ledger()
-
+class SignSGD(LedgerStrategy, CompressedUpdates):
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
         return self.ledger.catch_up(clients, self.weights)
-
-    def exchange(self, round_: int, grid: Grid, payloads: Mapping[int, Payload]) -> Replies:
-        """Send the model at once to a client that turns out not to hold its base."""
-        for client, reply in super().exchange(round_, grid, payloads):
-            if self.ledger.acknowledge(client, reply):
-                yield client, reply
-            else:
-                yield from super().exchange(round_, grid, self.downlink(round_, [client]))
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
         tally: Tensors = {}
@@ -43,20 +23,16 @@ class SignSGD(CompressedUpdates):
             """Add one vote a client, whatever its size, and leave its statistics to be averaged."""
             tensors = self.decode(client, payload)
             for name in self.trained:
-                tally[name] = tensors.pop(name).add_(tally.get(name, 0))
+                tally[name] = tensors.pop(name).sign_().add_(tally.get(name, 0))
             return tensors
 
-        voters = (pair for pair in replies if self.ledger.acknowledge(*pair))
-        statistics, metrics = average_replies(voters, count_votes, self.weights)
+        statistics, metrics = average_replies(self.acknowledged(replies), count_votes, self.weights)
         if tally:
-            vote = write_vote({name: votes.sign() for name, votes in tally.items()}, statistics)
-            self.weights = apply_vote(self.weights, vote, self.trained, self.step)
+            settings = cast(SignSGDSettings, self.config.method)
+            votes = {name: total.sign() for name, total in tally.items()}
+            vote = write_vote(votes, statistics, settings.entropy)
+            self.weights = apply_vote(
+                self.weights, vote, self.trained, settings.step, settings.entropy
+            )
             self.ledger.advance(vote)
         return metrics
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"ledger": asdict(self.ledger)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.ledger = Ledger(**state["ledger"])

@@ -18,21 +18,20 @@ from torch import Tensor, nn
 from fl_lightning.data.examples import Task
 from fl_lightning.errors import RunError
 from fl_lightning.models.split import ENCODER, halves, output_shape
-from fl_lightning.models.tensors import assign, copy_of, tensors_of
+from fl_lightning.models.tensors import assign, copy_of, tensors_of, trained_names
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.wire.activations import Received, read_batch
+from fl_lightning.wire.codecs import at_width
+from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.payload import (
     Payload,
     Tensors,
     decode_plain,
     encode_count,
-    encode_plain,
     part,
-    read_plain,
-    write_plain,
 )
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
@@ -76,6 +75,9 @@ class SplitLearning(FederatedStrategy):
         self.device = self.back.device
         self.group_of = Links(config).group_of
         self.width_of = [self.settings.width(group) or widest for group in self.group_of]
+        self.codec = at_width(self.settings.activation_bits, self.settings.entropy)
+        front_codec = at_width(self.settings.front_width(), self.settings.entropy)
+        self.fronts = Fronts(front_codec, trained_names(front))
         self.counts: dict[int, Tensor] = {}
         """The class counts of each client that has sent them."""
 
@@ -95,8 +97,9 @@ class SplitLearning(FederatedStrategy):
             if batches:
                 loss += self._step(batches, round_, step)
                 examples += sum(len(batch.labels) for batch in batches.values())
+            generator = Draw(self.config.seed, "gradients", round_, step).for_torch(self.device)
             payloads = {
-                client: {"gradients": encode_plain(cast(Tensor, batch.values.grad))}
+                client: {"gradients": self.codec.encode(cast(Tensor, batch.values.grad), generator)}
                 for client, batch in batches.items()
             }
             step += 1
@@ -104,7 +107,8 @@ class SplitLearning(FederatedStrategy):
         return {"train_loss": loss / examples} if examples else {}
 
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
-        fronts = {width: write_plain(self._front(width)) for width in self.widths}
+        generator = Draw(self.config.seed, "downlink", round_).for_torch()
+        fronts = {width: self.fronts.write(self._front(width), generator) for width in self.widths}
         ask = {"counts": encode_count(len(self.task.classes))}
         return {k: fronts[self.width_of[k]] | ({} if k in self.counts else ask) for k in clients}
 
@@ -113,7 +117,7 @@ class SplitLearning(FederatedStrategy):
         mean = WeightedMean()
         for client, payload in replies:
             with reading(client):
-                front = read_plain(payload, self._front(self.width_of[client]))
+                front = self.fronts.read(payload, self._front(self.width_of[client]), add=True)
             mean.add(_by_filter(front), sum(self._batch_sizes(client)))
         parts = _by_filter(self.weights)  # views, so that assigning to them changes the front
         assign(parts, mean.result(parts))
@@ -174,7 +178,7 @@ class SplitLearning(FederatedStrategy):
         with reading(client):
             if client not in self.counts:
                 self.counts[client] = decode_plain(part(reply, "counts"), [classes], torch.int64)
-            return read_batch(reply, count, shape, classes, kept, self.device)
+            return read_batch(reply, count, shape, classes, kept, self.codec, self.device)
 
     def _batch_sizes(self, client: int) -> list[int]:
         train = self.config.train

@@ -43,13 +43,16 @@ def _number(value: Any) -> float | None:
     return number if abs(number) <= _FLOAT32_MAX else None  # false for NaN too
 
 
-def whole(low: int, high: int | None = None, *, word: str | None = None) -> BeforeValidator:
-    """A whole number from `low` to `high`, or else `word`."""
-    alternative = f', or "{word}"' if word else ""
+def whole(
+    low: int, high: int | None = None, *, word: str | tuple[str, ...] = ()
+) -> BeforeValidator:
+    """A whole number from `low` to `high`, or else `word` or one of several."""
+    words = (word,) if isinstance(word, str) else word
+    alternative = "".join(f', or "{each}"' for each in words)
 
     def check(value: Any) -> int | str:
-        if word and match_name(value, [word]):
-            return word
+        if spelled := match_name(value, words):
+            return spelled
         number = _number(value)
         if number is None or not number.is_integer():
             raise ValueError(f"must be a whole number{alternative}")

@@ -26,3 +26,8 @@ class MethodSettings(Section):
     def leaner(self) -> Iterator[dict[str, Any]]:
         """Yield changes to these settings that make clients keep less."""
         yield from ()
+
+
+class QuantizingSettings(MethodSettings):
+    entropy: bool = False
+    """Entropy-code the codes wherever that is shorter. The model stays the same, bit for bit."""

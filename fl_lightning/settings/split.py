@@ -1,20 +1,31 @@
 """The settings of the split methods, and what they make each group of clients send."""
 
 import math
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from fl_lightning.settings.fields import ConflictError, listed, real, whole
-from fl_lightning.settings.method_settings import MethodSettings
+from fl_lightning.settings.method_settings import QuantizingSettings
 
 
-class SplitSettings(MethodSettings):
+class SplitSettings(QuantizingSettings):
     tau: Annotated[float, real(at_least=0)] = 5.0
     """τ, the strength of logit calibration. 0 turns it off."""
     count_floor: Annotated[float, real(above=0)] = 1.0
     """The count that calibration assumes for a class that a client lacks."""
+    activation_bits: Annotated[int | Literal["float32"], whole(2, 16, word="float32")] = "float32"
+    """Bits of each activation and of its gradient: 2 to 16, or `float32`."""
+    front_bits: Annotated[int | str, whole(4, 16, word=("auto", "float32"))] = "auto"
+    """Bits of each of the front's parameters, both ways: 4 to 16, or `float32`. `auto` is `float32`
+    with float32 activations, and otherwise `activation_bits` or 8, whichever is more."""
 
     per_group: ClassVar[str | None] = None
     """The setting that has one entry for each group."""
+
+    def front_width(self) -> int | str:
+        """Return `front_bits`, with `auto` worked out."""
+        if self.front_bits != "auto":
+            return self.front_bits
+        return "float32" if self.activation_bits == "float32" else max(8, self.activation_bits)
 
     def groups(self) -> int | None:
         """Return the number of groups that these settings are for, if it matters."""

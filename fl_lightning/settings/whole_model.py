@@ -6,31 +6,51 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import model_validator
 
 from fl_lightning.settings.fields import ConflictError, one_of, real, whole
-from fl_lightning.settings.method_settings import MethodSettings
+from fl_lightning.settings.method_settings import QuantizingSettings
 from fl_lightning.settings.sections import TrainSettings
 
 VIRTUAL_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8": 1}
 
 
-class SignSGDSettings(MethodSettings):
+class UpdateSettings(QuantizingSettings):
+    error_feedback: bool = False
+    """Each client adds what its codec left out of one update to the next."""
+
+    def models_kept(self, turns: int) -> float:
+        return float(self.error_feedback)
+
+
+class SignSGDSettings(UpdateSettings):
     step: Annotated[float, real(above=0)] = 0.005
     """How far a vote moves a parameter."""
 
     def models_kept(self, turns: int) -> float:
-        return 1
+        return 1 + super().models_kept(turns)
 
 
-class FedPAQSettings(MethodSettings):
+class FedPAQSettings(UpdateSettings):
     bits: Annotated[int, whole(1, 16)] = 4
     """Bits of each value on the uplink, 1 to 16."""
 
 
-class FedDQSettings(MethodSettings):
+class FedDQSettings(UpdateSettings):
     step: Annotated[float, real(above=0)] = 0.01
     """The spacing of levels that sets each tensor's width."""
 
 
-class DAdaQuantSettings(MethodSettings):
+class TopKSettings(UpdateSettings):
+    fraction: Annotated[float, real(above=0, at_most=1)] = 0.05
+    """The share of each tensor's update that is sent."""
+
+
+class QSGDSettings(UpdateSettings):
+    bits: Annotated[int, whole(2, 16)] = 4
+    """Bits of each value on the uplink, its sign included, 2 to 16."""
+    bucket: Annotated[int | Literal["tensor"], whole(1, word="tensor")] = 512
+    """How many values share one L2 norm, or `tensor` for all of a tensor's."""
+
+
+class DAdaQuantSettings(UpdateSettings):
     psi: Annotated[float, real(at_least=0, below=1)] = 0.9
     """ψ, the weight of the past in the running average of the loss."""
     phi: Annotated[int | Literal["auto"], whole(2, word="auto")] = "auto"
@@ -60,7 +80,7 @@ def _usual_phi(rounds: int) -> int:
     return max(2, rounds // 10)
 
 
-class FedBiFSettings(MethodSettings):
+class FedBiFSettings(QuantizingSettings):
     bits: Annotated[int, whole(2, 8)] = 4
     """Bits of each weight on the downlink, 2 to 8."""
     active_bits: Annotated[int, whole(1, 8)] = 1
@@ -79,9 +99,9 @@ class FedBiFSettings(MethodSettings):
         return self
 
     def models_kept(self, turns: int) -> float:
-        if self.virtual == "redraw":
-            return 0
-        return min(self.bits, turns * self.active_bits) * VIRTUAL_BYTES[self.virtual_dtype] / 4
+        positions = 0 if self.virtual == "redraw" else min(self.bits, turns * self.active_bits)
+        last_codes = int(self.entropy)
+        return (positions * VIRTUAL_BYTES[self.virtual_dtype] + last_codes) / 4
 
     def leaner(self) -> Iterator[dict[str, Any]]:
         yield from (

@@ -1,6 +1,6 @@
 """What crosses the cut in one step: a batch's activations and labels up, their gradients down.
 
-Activations travel channels last, as float32. With top-k, only the largest of each example do, and
+Activations travel channels last. With top-k, only the largest of each example do, and
 their positions are packed at the width that an example's size needs.
 """
 
@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_lightning.wire.packing import pack, unpack
+from fl_lightning.wire.codecs import Codec
+from fl_lightning.wire.packing import pack, position_bits, unpack
 from fl_lightning.wire.payload import (
     Payload,
     WireError,
-    decode_plain,
-    encode_plain,
     expect_length,
     part,
 )
@@ -38,16 +37,21 @@ class Received:
 
 
 def write_batch(
-    activations: Tensor, labels: Tensor, classes: int, kept: int | None
+    activations: Tensor,
+    labels: Tensor,
+    classes: int,
+    kept: int | None,
+    codec: Codec,
+    generator: torch.Generator,
 ) -> tuple[Tensor, Payload]:
     """Return the values that are sent, still in the client's graph, and the payload."""
     values = activations.permute(0, 2, 3, 1).flatten(1)
     payload = {"labels": labels.cpu().numpy().astype(label_type(classes)).tobytes()}
     if kept is not None:
         positions = values.detach().abs().topk(kept, sorted=False).indices
-        payload["positions"] = pack(positions, _position_bits(values.shape[1]))
+        payload["positions"] = pack(positions, position_bits(values.shape[1]))
         values = values.gather(1, positions)
-    return values, payload | {"activations": encode_plain(values)}
+    return values, payload | {"activations": codec.encode(values.detach(), generator)}
 
 
 def read_batch(
@@ -56,6 +60,7 @@ def read_batch(
     shape: tuple[int, int, int],
     classes: int,
     kept: int | None,
+    codec: Codec,
     device: torch.device,
 ) -> Received:
     size, data = math.prod(shape), part(payload, "labels")
@@ -63,15 +68,11 @@ def read_batch(
     labels = np.frombuffer(data, label_type(classes)).astype(np.int64)
     if labels.max() >= classes:
         raise WireError("the labels are damaged")
-    values = decode_plain(part(payload, "activations"), (count, kept or size))
+    values = codec.decode(part(payload, "activations"), (count, kept or size))
     dense = values = values.to(device).requires_grad_()
     if kept is not None:
-        positions = unpack(part(payload, "positions"), count * kept, _position_bits(size), device)
+        positions = unpack(part(payload, "positions"), count * kept, position_bits(size), device)
         if int(positions.max()) >= size:
             raise WireError("the positions are damaged")
         dense = values.new_zeros(count, size).scatter(1, positions.long().view(count, kept), values)
     return Received(values, dense.view(count, *shape), torch.from_numpy(labels).to(device))
-
-
-def _position_bits(size: int) -> int:
-    return max(1, (size - 1).bit_length())

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fl_lightning.wire.packing import pack, unpack
+from fl_lightning.wire.codes import read_codes, write_codes
 from fl_lightning.wire.payload import Payload, decode_number, encode_number, part
 from fl_lightning.wire.rounding import stochastic_round
 
@@ -39,13 +39,22 @@ class CodedTensor:
         return cls(codes.to(torch.uint8), radius, bits)
 
     @classmethod
-    def read(cls, payload: Payload, name: str, like: Tensor, bits: int) -> Self:
-        codes = unpack(part(payload, f"codes/{name}"), like.numel(), bits, like.device)
+    def read(
+        cls,
+        payload: Payload,
+        name: str,
+        like: Tensor,
+        bits: int,
+        entropy: bool = False,
+        against: Tensor | None = None,
+    ) -> Self:
+        data = part(payload, f"codes/{name}")
+        codes = read_codes(data, like.numel(), bits, entropy, against, like.device)
         return cls(codes.view(like.shape), decode_number(part(payload, f"scale/{name}")), bits)
 
-    def write(self, name: str) -> Payload:
+    def write(self, name: str, entropy: bool = False, against: Tensor | None = None) -> Payload:
         return {
-            f"codes/{name}": pack(self.codes, self.bits),
+            f"codes/{name}": write_codes(self.codes, self.bits, entropy, against),
             f"scale/{name}": encode_number(self.radius),
         }
 
@@ -56,6 +65,10 @@ class CodedTensor:
 
     def bit(self, position: int) -> Tensor:
         return (self.codes >> position).bitwise_and_(1).bool()
+
+    def field(self, active: range) -> Tensor:
+        """Return each code's active bits as one small number."""
+        return (self.codes >> active.start).bitwise_and_(2 ** len(active) - 1)
 
     def frozen(self, active: range) -> Tensor:
         """Return the weights as they would be with every active bit at zero."""

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import import_object
-from fl_lightning.wire.packing import MAX_BITS, pack, unpack
-from fl_lightning.wire.payload import decode_number, encode_number
+from fl_lightning.wire.codes import read_codes, write_codes
+from fl_lightning.wire.packing import MAX_BITS
+from fl_lightning.wire.payload import decode_number, decode_plain, encode_number, encode_plain
 from fl_lightning.wire.rounding import stochastic_round
 
 
@@ -24,22 +25,39 @@ class Codec(ABC):
     def decode(self, data: bytes, shape: Sequence[int]) -> Tensor: ...
 
 
+class Plain(Codec):
+    """float32."""
+
+    def encode(self, tensor: Tensor, generator: torch.Generator) -> bytes:
+        return encode_plain(tensor)
+
+    def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
+        return decode_plain(data, shape)
+
+
+@dataclass(frozen=True)
 class Signs(Codec):
-    """One bit a value. A zero takes a random sign, so that dead units do not drift."""
+    """One bit a value, meaning ±`step`. A zero takes a random sign, so dead units do not drift."""
+
+    step: float = 1.0
+    entropy: bool = False
 
     def encode(self, tensor: Tensor, generator: torch.Generator) -> bytes:
         coins = torch.rand(tensor.shape, generator=generator, device=tensor.device) < 0.5
-        return pack(torch.where(tensor == 0, coins, tensor > 0), 1)
+        return write_codes(torch.where(tensor == 0, coins, tensor > 0), 1, self.entropy)
 
     def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
-        return unpack(data, math.prod(shape), 1).float().mul_(2).sub_(1).view(tuple(shape))
+        positive = read_codes(data, math.prod(shape), 1, self.entropy)
+        return positive.float().mul_(2).sub_(1).mul_(self.step).view(tuple(shape))
 
 
 class Quantizer(Codec):
     """Unbiased rounding onto 2^bits even levels from a tensor's minimum to its maximum.
 
-    The bytes are the minimum and the maximum as float32, then the packed codes.
+    The bytes are the minimum and the maximum as float32, then the codes.
     """
+
+    entropy: bool
 
     @abstractmethod
     def bits_for(self, span: float) -> int:
@@ -53,12 +71,12 @@ class Quantizer(Codec):
         bits = self.bits_for(high - low)
         levels = (tensor - low).div_(high - low or 1).mul_(2**bits - 1)
         codes = stochastic_round(levels, generator).clamp_(max=2**bits - 1)
-        return encode_number(low) + encode_number(high) + pack(codes, bits)
+        return encode_number(low) + encode_number(high) + write_codes(codes, bits, self.entropy)
 
     def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
         low, span = self._header(data)
         bits = self.bits_for(span)
-        codes = unpack(data[8:], math.prod(shape), bits)
+        codes = read_codes(data[8:], math.prod(shape), bits, self.entropy)
         return codes.float().mul_(span / (2**bits - 1)).add_(low).view(tuple(shape))
 
     @staticmethod
@@ -70,6 +88,7 @@ class Quantizer(Codec):
 @dataclass(frozen=True)
 class FixedWidth(Quantizer):
     bits: int
+    entropy: bool = False
 
     def bits_for(self, span: float) -> int:
         return self.bits
@@ -80,9 +99,15 @@ class FixedStep(Quantizer):
     """bits = max(1, ⌈log₂(span / step)⌉). Both sides work it out, so it is not sent."""
 
     step: float
+    entropy: bool = False
 
     def bits_for(self, span: float) -> int:
         return math.ceil(math.log2(min(max(span / self.step, 2), 2**MAX_BITS)))
+
+
+def at_width(bits: int | str, entropy: bool) -> Codec:
+    """Return the codec for a setting that is a number of bits, or "float32"."""
+    return FixedWidth(bits, entropy) if isinstance(bits, int) else Plain()
 
 
 def method_codec(config: Config) -> Codec:

@@ -19,6 +19,11 @@ def packed_length(count: int, bits: int) -> int:
     return (count * bits + 7) // 8
 
 
+def position_bits(size: int) -> int:
+    """Return the width of an index into `size` values."""
+    return max(1, (size - 1).bit_length())
+
+
 def code_dtype(bits: int) -> torch.dtype:
     return torch.uint8 if bits <= 8 else torch.int32
 
@@ -41,7 +46,7 @@ def _shifted(values: Tensor, left: int) -> Tensor:
     return values if left == 0 else values << left if left > 0 else values >> -left
 
 
-def _rows(values: Tensor, width: int) -> Tensor:
+def padded_rows(values: Tensor, width: int) -> Tensor:
     padding = -len(values) % width
     return (torch.cat([values, values.new_zeros(padding)]) if padding else values).view(-1, width)
 
@@ -49,7 +54,7 @@ def _rows(values: Tensor, width: int) -> Tensor:
 def pack(codes: Tensor, bits: int) -> bytes:
     """Pack codes below 2^bits, in row-major order, into ceil(count × bits / 8) bytes."""
     codes_a_row, bytes_a_row = _group(bits)
-    rows = _rows(codes.to(code_dtype(bits)).reshape(-1), codes_a_row)
+    rows = padded_rows(codes.to(code_dtype(bits)).reshape(-1), codes_a_row)
     packed = torch.zeros(len(rows), bytes_a_row, dtype=torch.uint8, device=codes.device)
     for code, byte, offset in _overlaps(bits):
         packed[:, byte].bitwise_or_(_shifted(rows[:, code], offset).to(torch.uint8))
@@ -61,7 +66,7 @@ def unpack(data: bytes, count: int, bits: int, device: torch.device | str = "cpu
     expect_length(data, packed_length(count, bits), f"{count} codes of {bits} bits")
     codes_a_row, bytes_a_row = _group(bits)
     packed = torch.from_numpy(np.frombuffer(data, np.uint8).copy()).to(device)
-    rows = _rows(packed, bytes_a_row).to(code_dtype(bits))
+    rows = padded_rows(packed, bytes_a_row).to(code_dtype(bits))
     codes = rows.new_zeros(len(rows), codes_a_row)
     for code, byte, offset in _overlaps(bits):
         codes[:, code].bitwise_or_(_shifted(rows[:, byte], -offset))

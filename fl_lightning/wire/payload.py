@@ -27,6 +27,10 @@ def part(payload: Payload, name: str) -> bytes:
     return payload[name]
 
 
+def size_of(payload: Payload) -> int:
+    return sum(map(len, payload.values()))
+
+
 def expect_length(data: bytes, length: int, what: str) -> None:
     if len(data) != length:
         raise WireError(f"{what} must take {length} bytes, but {len(data)} arrived")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Any, Literal
 
-from fl_lightning.wire.payload import Payload
+from fl_lightning.wire.payload import Payload, size_of
 
 Direction = Literal["uplink", "downlink"]
 DIRECTIONS: tuple[Direction, ...] = ("uplink", "downlink")
@@ -22,7 +22,7 @@ class Traffic:
         for name, data in payload.items():
             self._bytes[direction, client, name.partition("/")[0]] += len(data)
         self._turns[direction, client] = 1
-        return sum(map(len, payload.values()))
+        return size_of(payload)
 
     def add_round(self, other: "Traffic") -> None:
         self._bytes.update(other._bytes)

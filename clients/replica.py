@@ -1,0 +1,43 @@
+"""Clients that follow the server's differences on a copy of the model."""
+
+from abc import abstractmethod
+
+from clients.whole_model import WholeModelClient
+from fl_lightning.data.batches import Shard
+from fl_lightning.models.build import build_model
+from fl_lightning.models.tensors import copy_of, tensors_of
+from fl_lightning.wire.chains import unchain
+from fl_lightning.wire.payload import Payload, Tensors, checksum, decode_count, part, read_plain
+from fl_lightning.wire.state import ClientState
+
+
+class ReplicaClient(WholeModelClient):
+    @abstractmethod
+    def apply(self, weights: Tensors, difference: Payload) -> Tensors:
+        """Return the next version of the model."""
+
+    @abstractmethod
+    def upload(self, received: Tensors, round_: int, shard: Shard, state: ClientState) -> Payload:
+        """Train from the current version, and return the reply."""
+
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+        if "version" in payload:
+            version, weights = decode_count(payload["version"]), read_plain(payload, self.tensors)
+        else:
+            version = decode_count(part(payload, "base"))
+            weights = self._held(version, payload, shard, state)
+            if not weights:
+                return {"stale": payload["base"]}
+            for difference in unchain(payload):
+                version, weights = version + 1, self.apply(weights, difference)
+        state.stow("model", {"version": version, "weights": weights})
+        return self.upload(weights, round_, shard, state)
+
+    def _held(self, version: int, payload: Payload, shard: Shard, state: ClientState) -> Tensors:
+        """Return that version of the model, or nothing if this client does not have it."""
+        if version == 0:
+            first = copy_of(tensors_of(build_model(self.config, shard.task)))
+            agrees = decode_count(part(payload, "checksum")) == decode_count(checksum(first))
+            return first if agrees else {}
+        held = state.get("model")
+        return held["weights"] if held and held["version"] == version else {}

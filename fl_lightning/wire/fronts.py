@@ -1,0 +1,47 @@
+"""A split model's front on its way to be averaged, and back."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fl_lightning.wire.codecs import Codec, Plain
+from fl_lightning.wire.payload import Payload, Tensors, part, read_plain, write_plain
+
+
+@dataclass(frozen=True)
+class Fronts:
+    """Quantized, the parameters go down as they are and come back as their change.
+
+    The server adds that change to its own float32 front, so the downlink's rounding never builds
+    up. Running statistics, and everything in an unquantized front, travel as float32 values.
+    """
+
+    codec: Codec
+    trained: Collection[str]
+
+    @property
+    def coded(self) -> Collection[str]:
+        return () if isinstance(self.codec, Plain) else self.trained
+
+    def write(
+        self,
+        front: Mapping[str, Tensor],
+        generator: torch.Generator,
+        since: Mapping[str, Tensor] | None = None,
+    ) -> Payload:
+        payload = write_plain(front, [name for name in front if name not in self.coded])
+        for name in self.coded:
+            values = front[name].detach().cpu()
+            values = values if since is None else values - since[name]
+            payload[f"codes/{name}"] = self.codec.encode(values, generator)
+        return payload
+
+    def read(self, payload: Payload, like: Mapping[str, Tensor], add: bool = False) -> Tensors:
+        """With `add`, the payload holds changes, and they are added to `like`."""
+        front = read_plain(payload, like, [name for name in like if name not in self.coded])
+        for name in self.coded:
+            values = self.codec.decode(part(payload, f"codes/{name}"), like[name].shape)
+            front[name] = like[name] + values if add else values
+        return front
