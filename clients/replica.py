@@ -13,8 +13,8 @@ from fl_lightning.wire.state import ClientState
 
 class ReplicaClient(WholeModelClient):
     @abstractmethod
-    def apply(self, weights: Tensors, difference: Payload) -> Tensors:
-        """Return the next version of the model."""
+    def apply(self, weights: Tensors, version: int, difference: Payload) -> Tensors:
+        """Return the version of the model that follows this one."""
 
     @abstractmethod
     def upload(self, received: Tensors, round_: int, shard: Shard, state: ClientState) -> Payload:
@@ -29,7 +29,7 @@ class ReplicaClient(WholeModelClient):
             if not weights:
                 return {"stale": payload["base"]}
             for difference in unchain(payload):
-                version, weights = version + 1, self.apply(weights, difference)
+                version, weights = version + 1, self.apply(weights, version, difference)
         state.stow("model", {"version": version, "weights": weights})
         return self.upload(weights, round_, shard, state)
 

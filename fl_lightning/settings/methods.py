@@ -80,6 +80,12 @@ METHODS = {
         "clients.updates:UpdateClient",
         "fl_lightning.wire.qsgd:QSGD",
     ),
+    "thrift": Method(
+        "a fraction of a bit a parameter, both ways",
+        whole_model.ThriftSettings,
+        "strategies.thrift:Thrift",
+        "clients.thrift:ThriftClient",
+    ),
     "sfl": _split("split learning, sending all activations", split.SplitSettings),
     "sample-reduce": _split("split, on a part of each epoch", split.SampleReduceSettings),
     "split-topk": _split("split, sending the largest activations", split.SplitTopKSettings),

@@ -50,6 +50,16 @@ class QSGDSettings(UpdateSettings):
     """How many values share one L2 norm, or `tensor` for all of a tensor's."""
 
 
+class ThriftSettings(QuantizingSettings):
+    bits: Annotated[float, real(at_least=0.02, at_most=8)] = 0.3
+    """Bits of each parameter in each direction, 0.02 to 8. The saving is nearly 32 over this."""
+    entropy: bool = True
+    """Entropy-code the running statistics. The parameters' bits cannot be shortened."""
+
+    def models_kept(self, turns: int) -> float:
+        return 2
+
+
 class DAdaQuantSettings(UpdateSettings):
     psi: Annotated[float, real(at_least=0, below=1)] = 0.9
     """ψ, the weight of the past in the running average of the loss."""

@@ -1,0 +1,37 @@
+"""Thrift's client: follow the server on a copy of the model, and upload the change to it."""
+
+from typing import cast
+
+import torch
+from torch import nn
+
+from clients.replica import ReplicaClient
+from clients.whole_model import Classifier
+from fl_lightning.data.batches import Shard
+from fl_lightning.models.tensors import assign, copy_of
+from fl_lightning.seeding import Draw
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.whole_model import ThriftSettings
+from fl_lightning.wire.payload import Payload, Tensors, part
+from fl_lightning.wire.state import ClientState
+from fl_lightning.wire.thrift import ThriftCodec, changed
+
+
+class ThriftClient(ReplicaClient):
+    def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
+        super().__init__(config, model, device)
+        settings = cast(ThriftSettings, config.method)
+        self.codec = ThriftCodec(settings.bits, settings.entropy)
+
+    def apply(self, weights: Tensors, version: int, difference: Payload) -> Tensors:
+        key = Draw(self.config.seed, "downlink", version).key
+        return changed(weights, self.codec.decode(part(difference, "codes/model"), weights, key))
+
+    def upload(self, received: Tensors, round_: int, shard: Shard, state: ClientState) -> Payload:
+        assign(self.tensors, received)
+        reply = self.train(Classifier(self.model, self.config.train, round_), round_, shard)
+        change = {name: t.sub_(received[name]) for name, t in copy_of(self.tensors).items()}
+        key = shard.draw("uplink", round_).key
+        reply["codes"], error = self.codec.encode(change, received, state.get("error") or {}, key)
+        state.stow("error", error)
+        return reply

@@ -1,0 +1,82 @@
+"""Thrift's codec: a change to a whole model in a fraction of a bit a value.
+
+Plain error feedback delays an update by as many rounds as the codec needs to get it through, and
+training on a late model oscillates. An unbiased codec is never late, but its noise adds up. Thrift
+sends each change at once and without bias, and with it takes back a small share of the noise that
+it has sent so far.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_lightning.wire.entropy import seal, unseal
+from fl_lightning.wire.payload import Tensors
+from fl_lightning.wire.rotated import RotatedCode
+from fl_lightning.wire.statistics import read_statistics, statistic_names, write_statistics
+
+_EFFICIENCY = 0.88
+"""The share of the trellis code's bits that an ideal code would need for the same error."""
+_CAUTION = 0.6
+_VECTOR_IMPORTANCE = 2.0
+"""A bias or a gain acts on a whole channel."""
+
+
+@dataclass(frozen=True)
+class ThriftCodec:
+    """Both sides hold `base`, the model that changes, and `key`, which no two messages share.
+
+    The bytes are the rotated code of the parameters, the running statistics, and a CRC-32.
+    """
+
+    bits: float
+    entropy: bool = True
+
+    @property
+    def take_back(self) -> float:
+        """The share of the error that a message takes back.
+
+        If a message conveys the share a of its input's energy, the error is least at a, and grows
+        without bound from 2a. A tensor may get as little as half of `bits`, hence the caution.
+        """
+        return float(_CAUTION * (1 - 2 ** (-2 * _EFFICIENCY * self.bits)))
+
+    def encode(
+        self, change: Mapping[str, Tensor], base: Tensors, error: Mapping[str, Tensor], key: int
+    ) -> tuple[bytes, Tensors]:
+        """Return the bytes, and the new `error`: all changes so far, less what was decoded.
+
+        The first `error` is empty. Running statistics have none, since each round resets them.
+        """
+        names, code = self._code(base, key)
+        vectors = [
+            (change[n] + self.take_back * error.get(n, 0)).reshape(-1).numpy() for n in names
+        ]
+        importances = [_VECTOR_IMPORTANCE if base[name].dim() < 2 else 1 for name in names]
+        data = code.encode(vectors, importances)
+        decoded = _shaped(names, code.decode(data)[0], base)
+        data += write_statistics(change, base, self.entropy, torch.Generator().manual_seed(key))
+        return seal(data, code.layout), {n: change[n] - decoded[n] + error.get(n, 0) for n in names}
+
+    def decode(self, data: bytes, base: Tensors, key: int) -> Tensors:
+        """Return the change."""
+        names, code = self._code(base, key)
+        vectors, rest = code.decode(unseal(data, code.layout))
+        return _shaped(names, vectors, base) | read_statistics(rest, base, self.entropy)
+
+    def _code(self, base: Tensors, key: int) -> tuple[list[str], RotatedCode]:
+        statistics = set(statistic_names(base))
+        names = [name for name in base if name not in statistics]
+        return names, RotatedCode(self.bits, [base[name].numel() for name in names], key)
+
+
+def changed(base: Mapping[str, Tensor], change: Mapping[str, Tensor]) -> Tensors:
+    return {name: tensor + change[name] for name, tensor in base.items()}
+
+
+def _shaped(names: list[str], vectors: list[np.ndarray], like: Tensors) -> Tensors:
+    pairs = zip(names, vectors, strict=True)
+    return {name: torch.from_numpy(vector).view(like[name].shape) for name, vector in pairs}

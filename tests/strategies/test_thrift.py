@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from tests.jobs import finish, record_payloads, small_training
+
+THRIFT = {"method.name": "thrift"}
+MODEL = 4 * 704
+
+
+def held_by(training, client):
+    return training.engine._worker._nodes[client].state.get("model")["weights"]
+
+
+def test_with_many_bits_a_round_is_fedavgs():
+    job = {"train.rounds": 1, "data.partition": "dirichlet"}
+    thrift = small_training(job | THRIFT | {"method.bits": 8})
+    fedavg = small_training(job | {"method.name": "fedavg"})
+    first = dict(fedavg.strategy.weights)
+    finish(thrift), finish(fedavg)
+    for name in thrift.strategy.error:
+        expected = fedavg.strategy.weights[name]
+        error = (thrift.strategy.weights[name] - expected).norm()
+        assert error < 0.06 * (expected - first[name]).norm()
+
+
+def test_a_message_takes_its_bits_and_a_small_header():
+    training = small_training(THRIFT | {"model.widths": [32, 64]})
+    parameters = sum(
+        p.numel() for p in training.engine._worker._tensors.values() if p.requires_grad
+    )
+    for row in finish(training)[1:]:
+        for way in ("uplink", "downlink"):
+            assert 0 < row[f"{way}_bytes"] / 3 - 0.3 * parameters / 8 < 150
+
+
+@pytest.mark.parametrize("bits", [0.3, 8])
+def test_a_client_that_missed_rounds_pays_for_each_or_for_the_model_and_holds_the_same(bits):
+    job = {"method.bits": bits, "data.clients": 6, "train.clients_per_round": 2}
+    training = small_training(THRIFT | job | {"network.dropout": 0.2})
+    seen, held, sizes, gaps = (
+        record_payloads(training.engine),
+        dict.fromkeys(range(6), 0),
+        [],
+        set(),
+    )
+    for round_ in range(1, 13):
+        replica, clients = training.strategy.replica, training.strategy.participants(round_)
+        missed = [sizes[held[client] :] for client in clients]
+        expected = [
+            4 + MODEL if sum(each) > MODEL else 4 + 4 * (held[client] == 0) + sum(each)
+            for client, each in zip(clients, missed, strict=True)
+        ]
+        seen.clear()
+        assert training.run_round()["downlink_bytes"] == sum(expected)
+        for client in (answered := {client for way, client, _ in seen if way == "uplink"}):
+            torch.testing.assert_close(held_by(training, client), replica, rtol=0, atol=0)
+            held[client] = len(sizes)
+        if answered:
+            sizes.append(len(training.strategy.ledger.differences[-1]["codes/model"]))
+        gaps |= {len(each) for each in missed}
+    assert {1, 2, 4} <= gaps
+
+
+def test_a_client_that_lost_its_state_is_sent_the_model_within_the_round():
+    training = small_training(THRIFT)
+    training.run_round(), training.run_round()
+    training.engine.restore([])
+    replica = training.strategy.replica
+    assert training.run_round()["downlink_bytes"] > 3 * MODEL
+    torch.testing.assert_close(held_by(training, 1), replica, rtol=0, atol=0)
