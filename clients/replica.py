@@ -13,7 +13,7 @@ from fl_lightning.wire.state import ClientState
 
 class ReplicaClient(WholeModelClient):
     @abstractmethod
-    def apply(self, weights: Tensors, version: int, difference: Payload) -> Tensors:
+    def apply(self, weights: Tensors, version: int, difference: Payload, client: int) -> Tensors:
         """Return the version of the model that follows this one."""
 
     @abstractmethod
@@ -29,7 +29,10 @@ class ReplicaClient(WholeModelClient):
             if not weights:
                 return {"stale": payload["base"]}
             for difference in unchain(payload):
-                version, weights = version + 1, self.apply(weights, version, difference)
+                version, weights = (
+                    version + 1,
+                    self.apply(weights, version, difference, shard.client),
+                )
         state.stow("model", {"version": version, "weights": weights})
         return self.upload(weights, round_, shard, state)
 

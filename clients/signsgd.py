@@ -12,7 +12,7 @@ from fl_lightning.wire.votes import apply_vote
 
 
 class SignSGDClient(ReplicaClient, UpdateClient):
-    def apply(self, weights: Tensors, version: int, difference: Payload) -> Tensors:
+    def apply(self, weights: Tensors, version: int, difference: Payload, client: int) -> Tensors:
         settings = cast(SignSGDSettings, self.config.method)
         return apply_vote(weights, difference, self.trained, settings.step, settings.entropy)
 

@@ -14,24 +14,24 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import ThriftSettings
 from fl_lightning.wire.payload import Payload, Tensors, part
 from fl_lightning.wire.state import ClientState
-from fl_lightning.wire.thrift import ThriftCodec, changed
+from fl_lightning.wire.thrift import ThriftCodec, changed, new_error
 
 
 class ThriftClient(ReplicaClient):
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         super().__init__(config, model, device)
-        settings = cast(ThriftSettings, config.method)
-        self.codec = ThriftCodec(settings.bits, settings.entropy)
+        self.settings = cast(ThriftSettings, config.method)
+        self.codec = ThriftCodec(self.settings.bits, self.settings.entropy)
 
-    def apply(self, weights: Tensors, version: int, difference: Payload) -> Tensors:
-        key = Draw(self.config.seed, "downlink", version).key
+    def apply(self, weights: Tensors, version: int, difference: Payload, client: int) -> Tensors:
+        key = Draw(self.config.seed, "downlink", version, self.settings.lane(client)).key
         return changed(weights, self.codec.decode(part(difference, "codes/model"), weights, key))
 
     def upload(self, received: Tensors, round_: int, shard: Shard, state: ClientState) -> Payload:
         assign(self.tensors, received)
         reply = self.train(Classifier(self.model, self.config.train, round_), round_, shard)
         change = {name: t.sub_(received[name]) for name, t in copy_of(self.tensors).items()}
-        key = shard.draw("uplink", round_).key
-        reply["codes"], error = self.codec.encode(change, received, state.get("error") or {}, key)
-        state.stow("error", error)
+        error, key = state.get("error") or {}, shard.draw("uplink", round_).key
+        reply["codes"], decoded = self.codec.encode(change, received, error, key)
+        state.stow("error", new_error(error, change, decoded))
         return reply

@@ -1,16 +1,12 @@
 """Which version of the model each client holds, where the downlink is a difference."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-from torch import nn
-
-from fl_lightning.data.examples import Task
-from fl_lightning.settings.config import Config
 from fl_lightning.wire.chains import chain
 from fl_lightning.wire.payload import Payload, Tensors, checksum, encode_count, size_of, write_plain
-from fl_lightning.wire.roster import Roster
 from strategies.base import Replies
 from strategies.differences import DifferenceStrategy
 
@@ -30,6 +26,14 @@ class Ledger:
     differences: list[Payload] = field(default_factory=list)
     """The latest ones, oldest first. The last leads to `version`."""
     held: dict[int, int] = field(default_factory=dict)
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        """Undo `asdict`. Some checkpoints hold a lone ``difference`` in place of the list."""
+        fields = dict(state)
+        if last := fields.pop("difference", None):
+            fields["differences"] = [last]
+        return cls(**fields)
 
     def catch_up(self, clients: Sequence[int], weights: Tensors) -> Mapping[int, Payload]:
         """Return what brings each client to `weights`, the current version."""
@@ -62,25 +66,15 @@ class Ledger:
 class LedgerStrategy(DifferenceStrategy):
     """Clients follow the model on a copy of their own."""
 
-    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
-        super().__init__(config, task, model, roster)
-        self.ledger = Ledger()
+    @abstractmethod
+    def ledger_of(self, client: int) -> Ledger: ...
 
     def forget(self, client: int) -> None:
-        self.ledger.held[client] = UNKNOWN
+        self.ledger_of(client).held[client] = UNKNOWN
 
     def acknowledged(self, replies: Replies) -> Replies:
         """Pass on the replies that hold an update, and note that their senders are up to date."""
         for client, reply in self.without_stale(replies):
-            self.ledger.held[client] = self.ledger.version
+            ledger = self.ledger_of(client)
+            ledger.held[client] = ledger.version
             yield client, reply
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"ledger": asdict(self.ledger)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        ledger = dict(state["ledger"])
-        if last := ledger.pop("difference", None):  # as the first release stored it
-            ledger["differences"] = [last]
-        self.ledger = Ledger(**ledger)

@@ -1,18 +1,31 @@
 """SignSGD with majority vote (Bernstein et al., 2018): w += step · sign(Σ_k sign(Δw_k))."""
 
 from collections.abc import Mapping, Sequence
-from typing import cast
+from dataclasses import asdict
+from typing import Any, cast
 
+from torch import nn
+
+from fl_lightning.data.examples import Task
+from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import SignSGDSettings
 from fl_lightning.wire.payload import Payload, Tensors
+from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.votes import apply_vote, write_vote
 from strategies.averaging import average_replies
 from strategies.base import Metrics, Replies
-from strategies.ledger import LedgerStrategy
+from strategies.ledger import Ledger, LedgerStrategy
 from strategies.updates import CompressedUpdates
 
 
 class SignSGD(LedgerStrategy, CompressedUpdates):
+    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
+        super().__init__(config, task, model, roster)
+        self.ledger = Ledger()
+
+    def ledger_of(self, client: int) -> Ledger:
+        return self.ledger
+
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
         return self.ledger.catch_up(clients, self.weights)
 
@@ -36,3 +49,10 @@ class SignSGD(LedgerStrategy, CompressedUpdates):
             )
             self.ledger.advance(vote)
         return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"ledger": asdict(self.ledger)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.ledger = Ledger.from_state(state["ledger"])

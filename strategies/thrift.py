@@ -1,9 +1,10 @@
 """Thrift: FedAvg with every change, up and down, sent through `ThriftCodec`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from fl_lightning.data.examples import Task
 from fl_lightning.seeding import Draw
@@ -11,55 +12,88 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import ThriftSettings
 from fl_lightning.wire.payload import Payload, Tensors, part
 from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.statistics import statistic_names
 from fl_lightning.wire.thrift import ThriftCodec, changed
 from strategies.averaging import average_replies
 from strategies.base import Metrics, Replies
-from strategies.ledger import LedgerStrategy
+from strategies.ledger import Ledger, LedgerStrategy
 
 
 class Thrift(LedgerStrategy):
-    """`replica` is the model that clients hold, and `error` what the downlink owes them.
+    """`target` is the first model plus every mean update. Each lane's replica follows it.
 
-    `weights`, the model that is tested and saved, is the replica plus half of that error. The whole
-    error would count twice the part of it that clients' training has already put right.
+    A lane is a share of the clients with a downlink of its own. The lanes' errors are independent,
+    so they largely cancel in the mean of the updates.
+
+    `weights`, which is tested and saved, lies halfway between the target and the mean replica.
+    Training has already put right a part of the replicas' error, which the target counts twice.
     """
 
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
-        settings = cast(ThriftSettings, config.method)
-        self.codec = ThriftCodec(settings.bits, settings.entropy)
-        self.replica: Tensors = self.weights
-        self.error: Tensors = {}
+        self.settings = cast(ThriftSettings, config.method)
+        self.codec = ThriftCodec(self.settings.bits, self.settings.entropy)
+        self.statistics = statistic_names(self.weights)
+        self.parameters = [name for name in self.weights if name not in self.statistics]
+        lanes = min(self.settings.lanes, config.data.clients)
+        self.target = self.weights
+        self.replicas = [self.weights] * lanes
+        self.ledgers = [Ledger() for _ in range(lanes)]
+
+    def ledger_of(self, client: int) -> Ledger:
+        return self.ledgers[self.settings.lane(client)]
+
+    def replica_of(self, client: int) -> Tensors:
+        return self.replicas[self.settings.lane(client)]
 
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
-        return self.ledger.catch_up(clients, self.replica)
+        payloads: dict[int, Payload] = {}
+        for lane, (ledger, replica) in enumerate(zip(self.ledgers, self.replicas, strict=True)):
+            payloads |= ledger.catch_up(
+                [k for k in clients if self.settings.lane(k) == lane], replica
+            )
+        return payloads
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
         def decode(client: int, payload: Payload) -> Tensors:
-            key = Draw(self.config.seed, "uplink", round_, client=client).key
-            return self.codec.decode(part(payload, "codes"), self.replica, key)
+            """Return the change to the parameters, and the new running statistics."""
+            base, draw = (
+                self.replica_of(client),
+                Draw(self.config.seed, "uplink", round_, 0, client),
+            )
+            change = self.codec.decode(part(payload, "codes"), base, draw.key)
+            return change | {name: base[name] + change[name] for name in self.statistics}
 
-        mean, metrics = average_replies(self.acknowledged(replies), decode, self.replica)
+        mean, metrics = average_replies(self.acknowledged(replies), decode, self.target)
         if mean:
-            self._broadcast(mean)
+            for lane in range(len(self.replicas)):
+                self._send(lane, mean)
+            self.target = mean | {name: self.target[name] + mean[name] for name in self.parameters}
+            self.weights = {name: self._halfway(name) for name in self.weights}
         return metrics
 
-    def _broadcast(self, change: Tensors) -> None:
-        before, key = self.replica, Draw(self.config.seed, "downlink", self.ledger.version).key
-        data, self.error = self.codec.encode(change, before, self.error, key)
-        self.replica = changed(before, self.codec.decode(data, before, key))
-        self.weights = {
-            name: tensor + self.error[name] / 2
-            if name in self.error
-            else before[name] + change[name]
-            for name, tensor in self.replica.items()
-        }
-        model_bytes = 4 * sum(tensor.numel() for tensor in before.values())
-        self.ledger.advance({"codes/model": data}, budget=model_bytes)
+    def _send(self, lane: int, mean: Tensors) -> None:
+        ledger, base = self.ledgers[lane], self.replicas[lane]
+        change = mean | {name: mean[name] - base[name] for name in self.statistics}
+        error = {name: self.target[name] - base[name] for name in self.parameters}
+        key = Draw(self.config.seed, "downlink", ledger.version, lane).key
+        data, decoded = self.codec.encode(change, base, error, key)
+        self.replicas[lane] = changed(base, decoded)
+        ledger.advance({"codes/model": data}, budget=4 * sum(t.numel() for t in base.values()))
+
+    def _halfway(self, name: str) -> Tensor:
+        target = self.target[name]
+        if name in self.statistics:
+            return target
+        return target + sum(replica[name] - target for replica in self.replicas) / (
+            2 * len(self.replicas)
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"replica": self.replica, "error": self.error}
+        lanes = {"replicas": self.replicas, "ledgers": [asdict(each) for each in self.ledgers]}
+        return super().state_dict() | {"target": self.target} | lanes
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.replica, self.error = dict(state["replica"]), dict(state["error"])
+        self.target, self.replicas = state["target"], list(state["replicas"])
+        self.ledgers = [Ledger.from_state(each) for each in state["ledgers"]]

@@ -57,7 +57,8 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     example = 0 if this_machine(config).gpus else _activation_bytes(config, federation)
     worker = _MODELS_IN_A_WORKER * model
     worker += examples * example
-    memory = _MODELS_IN_THE_SERVER * model + (0 if on_disk else state)
+    server = config.method.server_models(clients) * model
+    memory = _MODELS_IN_THE_SERVER * model + 2 * server + (0 if on_disk else state)
     if isinstance(config.method, SplitSettings):
         with torch.device("meta"):
             front, _ = halves(build_model(config, federation.task), int(config.model.cut))
@@ -73,7 +74,7 @@ def estimate(config: Config, federation: Federation) -> Footprint:
         in_flight = min(CALLS_AHEAD * workers * max(CALL_BYTES, model), clients * model)
         memory += workers * (worker + _PROCESS_BYTES) + 2 * in_flight
         memory += _RAY_BYTES + federation.image_bytes
-    checkpoint = state + 2 * model
+    checkpoint = state + server + 2 * model
     disk = 2 * checkpoint + model + (state if on_disk and not uses_cluster(config.engine) else 0)
     return Footprint(int(memory), int(disk), int(checkpoint), on_disk)
 

@@ -23,6 +23,10 @@ class MethodSettings(Section):
         """Return what a client stows after that many rounds, in float32 copies of the model."""
         return 0
 
+    def server_models(self, clients: int) -> float:
+        """Return what the server keeps beside the model, in the same unit."""
+        return 0
+
     def leaner(self) -> Iterator[dict[str, Any]]:
         """Yield changes to these settings that make clients keep less."""
         yield from ()

@@ -55,9 +55,21 @@ class ThriftSettings(QuantizingSettings):
     """Bits of each parameter in each direction, 0.02 to 8. The saving is nearly 32 over this."""
     entropy: bool = True
     """Entropy-code the running statistics. The parameters' bits cannot be shortened."""
+    lanes: Annotated[int, whole(1, 64)] = 5
+    """Downlinks with noise of their own, each for a share of the clients. They cost no bytes, but
+    the server keeps and encodes a model for each. Use 1 where the downlink is a broadcast."""
+
+    def lane(self, client: int) -> int:
+        return client % self.lanes
 
     def models_kept(self, turns: int) -> float:
         return 2
+
+    def server_models(self, clients: int) -> float:
+        return 1 + 2 * min(self.lanes, clients)  # a replica, and differences of at most that size
+
+    def leaner(self) -> Iterator[dict[str, Any]]:
+        yield {"lanes": 1}
 
 
 class DAdaQuantSettings(UpdateSettings):

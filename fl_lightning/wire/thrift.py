@@ -47,9 +47,10 @@ class ThriftCodec:
     def encode(
         self, change: Mapping[str, Tensor], base: Tensors, error: Mapping[str, Tensor], key: int
     ) -> tuple[bytes, Tensors]:
-        """Return the bytes, and the new `error`: all changes so far, less what was decoded.
+        """Return the bytes, and the change that they decode to.
 
-        The first `error` is empty. Running statistics have none, since each round resets them.
+        `error` is all changes before this one, less what they decoded to. It may be empty. Running
+        statistics have none, since training resets them.
         """
         names, code = self._code(base, key)
         vectors = [
@@ -57,9 +58,9 @@ class ThriftCodec:
         ]
         importances = [_VECTOR_IMPORTANCE if base[name].dim() < 2 else 1 for name in names]
         data = code.encode(vectors, importances)
-        decoded = _shaped(names, code.decode(data)[0], base)
         data += write_statistics(change, base, self.entropy, torch.Generator().manual_seed(key))
-        return seal(data, code.layout), {n: change[n] - decoded[n] + error.get(n, 0) for n in names}
+        sealed = seal(data, code.layout)
+        return sealed, self.decode(sealed, base, key)
 
     def decode(self, data: bytes, base: Tensors, key: int) -> Tensors:
         """Return the change."""
@@ -71,6 +72,11 @@ class ThriftCodec:
         statistics = set(statistic_names(base))
         names = [name for name in base if name not in statistics]
         return names, RotatedCode(self.bits, [base[name].numel() for name in names], key)
+
+
+def new_error(error: Mapping[str, Tensor], change: Tensors, decoded: Tensors) -> Tensors:
+    statistics = set(statistic_names(change))
+    return {n: change[n] - decoded[n] + error.get(n, 0) for n in change if n not in statistics}
 
 
 def changed(base: Mapping[str, Tensor], change: Mapping[str, Tensor]) -> Tensors:

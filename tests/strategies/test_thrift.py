@@ -17,7 +17,7 @@ def test_with_many_bits_a_round_is_fedavgs():
     fedavg = small_training(job | {"method.name": "fedavg"})
     first = dict(fedavg.strategy.weights)
     finish(thrift), finish(fedavg)
-    for name in thrift.strategy.error:
+    for name in thrift.strategy.parameters:
         expected = fedavg.strategy.weights[name]
         error = (thrift.strategy.weights[name] - expected).norm()
         assert error < 0.06 * (expected - first[name]).norm()
@@ -37,34 +37,43 @@ def test_a_message_takes_its_bits_and_a_small_header():
 def test_a_client_that_missed_rounds_pays_for_each_or_for_the_model_and_holds_the_same(bits):
     job = {"method.bits": bits, "data.clients": 6, "train.clients_per_round": 2}
     training = small_training(THRIFT | job | {"network.dropout": 0.2})
-    seen, held, sizes, gaps = (
-        record_payloads(training.engine),
-        dict.fromkeys(range(6), 0),
-        [],
-        set(),
-    )
+    strategy, seen, gaps = training.strategy, record_payloads(training.engine), set()
+    missed = {client: [] for client in range(6)}
+    first_time = set(missed)
     for round_ in range(1, 13):
-        replica, clients = training.strategy.replica, training.strategy.participants(round_)
-        missed = [sizes[held[client] :] for client in clients]
+        replicas = {k: strategy.replica_of(k) for k in strategy.participants(round_)}
         expected = [
-            4 + MODEL if sum(each) > MODEL else 4 + 4 * (held[client] == 0) + sum(each)
-            for client, each in zip(clients, missed, strict=True)
+            4 + MODEL if sum(missed[k]) > MODEL else 4 + 4 * (k in first_time) + sum(missed[k])
+            for k in replicas
         ]
+        gaps |= {len(missed[k]) for k in replicas}
         seen.clear()
+        version = strategy.ledgers[0].version
         assert training.run_round()["downlink_bytes"] == sum(expected)
         for client in (answered := {client for way, client, _ in seen if way == "uplink"}):
-            torch.testing.assert_close(held_by(training, client), replica, rtol=0, atol=0)
-            held[client] = len(sizes)
-        if answered:
-            sizes.append(len(training.strategy.ledger.differences[-1]["codes/model"]))
-        gaps |= {len(each) for each in missed}
+            torch.testing.assert_close(held_by(training, client), replicas[client], rtol=0, atol=0)
+            missed[client] = []
+            first_time -= {client} if version else set()
+        for client in missed if answered else ():
+            missed[client].append(len(strategy.ledger_of(client).differences[-1]["codes/model"]))
     assert {1, 2, 4} <= gaps
+
+
+def test_the_lanes_errors_are_independent_and_cost_no_bytes():
+    job = THRIFT | {"model.widths": [16, 32], "train.rounds": 2, "method.entropy": False}
+    one, three = (small_training(job | {"method.lanes": lanes}) for lanes in (1, 3))
+    assert finish(one)[1]["downlink_bytes"] == pytest.approx(
+        finish(three)[1]["downlink_bytes"], abs=3
+    )
+    name, strategy = "block2.conv.weight", three.strategy
+    errors = torch.stack([(r[name] - strategy.target[name]).flatten() for r in strategy.replicas])
+    torch.testing.assert_close(errors.corrcoef(), torch.eye(3), atol=0.06, rtol=0)
 
 
 def test_a_client_that_lost_its_state_is_sent_the_model_within_the_round():
     training = small_training(THRIFT)
     training.run_round(), training.run_round()
     training.engine.restore([])
-    replica = training.strategy.replica
+    replica = training.strategy.replica_of(1)
     assert training.run_round()["downlink_bytes"] > 3 * MODEL
     torch.testing.assert_close(held_by(training, 1), replica, rtol=0, atol=0)

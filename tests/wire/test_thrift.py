@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fl_lightning.wire.payload import WireError
-from fl_lightning.wire.thrift import ThriftCodec, changed
+from fl_lightning.wire.thrift import ThriftCodec, changed, new_error
 
 CODEC = ThriftCodec(0.3)
 BASE = {
@@ -38,7 +38,8 @@ def test_a_steady_change_is_never_late_and_its_noise_does_not_add_up(bits):
     base, codec = {name: torch.zeros(300, 2) for name in change}, ThriftCodec(bits)
     model, error, errors = base, {}, []
     for key in range(120):
-        data, error = codec.encode(change, base, error, key)
+        data, decoded = codec.encode(change, base, error, key)
+        error = new_error(error, change, decoded)
         model = changed(model, codec.decode(data, base, key))
         errors.append(torch.cat([key + 1 - model["weight"], model["faint"] - 0.01 * (key + 1)]))
     torch.testing.assert_close(error["weight"], errors[-1][:300], atol=1e-3, rtol=0)
