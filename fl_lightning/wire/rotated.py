@@ -8,8 +8,9 @@ A pass is a byte a tensor for its claim on the bits, a byte a tensor for its sca
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def _size(byte: int) -> float:
 
 
 def _nearest_byte(size: float) -> int:
-    return min(255, max(0, 1 + round(8 * (math.log2(size) + 24)))) if size > 0 else 0
+    return max(0, 1 + round(8 * (math.log2(min(size, _size(255))) + 24))) if size > 0 else 0
 
 
 def share_out(bits: float, counts: Sequence[int], claims: Sequence[int]) -> list[int]:
@@ -49,16 +50,38 @@ def share_out(bits: float, counts: Sequence[int], claims: Sequence[int]) -> list
     return shares
 
 
-def _hartley(vector: np.ndarray) -> np.ndarray:
-    """An orthonormal transform of any length that is its own inverse."""
-    half = np.fft.rfft(vector, norm="ortho")
+def _rotate(vector: np.ndarray, flips: np.ndarray) -> np.ndarray:
+    """Flip signs, take the Hartley transform, and flip again. With the rows swapped, undo that.
+
+    Without the second flips, the trellis would favour some values over others.
+    """
+    half = np.fft.rfft(vector * flips[0], norm="ortho")
     mirrored = (half.real + half.imag)[(len(vector) - 1) // 2 : 0 : -1]
-    return np.concatenate([half.real - half.imag, mirrored], dtype=np.float32)
+    return np.concatenate([half.real - half.imag, mirrored], dtype=np.float32) * flips[1]
+
+
+def _patterns(
+    packed: bytes, shares: Mapping[int, int], flips: Sequence[np.ndarray]
+) -> dict[int, np.ndarray]:
+    """Return what the bits of each tensor stand for, at a root mean square of 1."""
+    bits, patterns = np.unpackbits(np.frombuffer(packed, np.uint8)), {}
+    for i, share in shares.items():
+        patterns[i] = _rotate(signs_of(bits[:share], flips[i].shape[1]), flips[i][::-1])
+        bits = bits[share:]
+    return patterns
 
 
 def _inner(first: np.ndarray, second: np.ndarray) -> float:
     # Not `dot`, whose order of summing depends on the number of threads.
-    return float((first * second).sum(dtype=np.float64))
+    return float(np.einsum("i,i", first, second))
+
+
+@dataclass(frozen=True)
+class _Pass:
+    claims: bytes
+    scales: bytearray
+    packed: bytes
+    patterns: dict[int, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -78,70 +101,74 @@ class RotatedCode:
     def _passes(self) -> int:
         return math.ceil(self.bits / _MOST_A_PASS)
 
-    def encode(self, vectors: Sequence[np.ndarray], importances: Sequence[float]) -> bytes:
-        """A tensor's claim on the bits is its importance times its root mean square."""
-        passes, sent = [], [np.zeros(count, np.float32) for count in self.counts]
+    def encode(
+        self, vectors: Sequence[np.ndarray], importances: Sequence[float]
+    ) -> tuple[bytes, list[np.ndarray]]:
+        """Return the bytes, and exactly what they decode to.
+
+        A tensor's claim on the bits is its importance times its root mean square.
+        """
+        passes, missing = [], list(vectors)
         for number in range(self._passes):
-            missing = [vector - part for vector, part in zip(vectors, sent, strict=True)]
-            passes.append(self._encode_pass(missing, importances, number))
-            self._add_pass(bytes(passes[-1]), number, sent)
+            passes.append(latest := self._encode_pass(missing, importances, number))
+            for i, pattern in latest.patterns.items():
+                missing[i] = missing[i] - _size(latest.scales[i]) * pattern
         # The closest result is too short by the share that it misses. Stretch it to be unbiased.
-        for i, (vector, part) in enumerate(zip(vectors, sent, strict=True)):
-            if (overlap := _inner(vector, part)) > 0:
-                stretch, scale = _inner(vector, vector) / overlap, len(vectors) + i
-                for data in passes:
-                    data[scale] = _nearest_byte(_size(data[scale]) * stretch)
-        return b"".join(passes)
+        for i, (vector, rest) in enumerate(zip(vectors, missing, strict=True)):
+            energy = _inner(vector, vector)
+            if (overlap := energy - _inner(vector, rest)) > 0:
+                for each in passes:
+                    each.scales[i] = _nearest_byte(_size(each.scales[i]) * energy / overlap)
+        data = b"".join(each.claims + each.scales + each.packed for each in passes)
+        return data, self._sum(passes)
 
     def decode(self, data: bytes) -> tuple[list[np.ndarray], bytes]:
         """Return the vectors, and the bytes that follow theirs."""
-        vectors = [np.zeros(count, np.float32) for count in self.counts]
+        passes, tensors = [], len(self.counts)
         for number in range(self._passes):
-            data = self._add_pass(data, number, vectors)
-        return vectors, data
+            claims = data[:tensors].ljust(tensors, b"\0")
+            shares = self._shares(claims)
+            end = 2 * tensors + math.ceil(sum(shares.values()) / 8)
+            if len(data) < end:
+                raise WireError(f"a pass must take {end} bytes, but {len(data)} arrived")
+            scales, packed = bytearray(data[tensors : 2 * tensors]), data[2 * tensors : end]
+            patterns = _patterns(packed, shares, self._flips(number))
+            passes.append(_Pass(claims, scales, packed, patterns))
+            data = data[end:]
+        return self._sum(passes), data
 
     def _encode_pass(
         self, vectors: Sequence[np.ndarray], importances: Sequence[float], number: int
-    ) -> bytearray:
+    ) -> _Pass:
         claims = bytes(
             _nearest_byte(importance * math.sqrt(_inner(vector, vector) / max(1, len(vector))))
             for importance, vector in zip(importances, vectors, strict=True)
         )
-        shares = self._shares(claims)
-        rotated = [self._rotate(vectors[i], number, i) for i in shares]
-        found = best_bits(rotated, list(shares.values()))
-        scales = bytearray(len(vectors))
-        for i, values, bits in zip(shares, rotated, found, strict=True):
-            scales[i] = _nearest_byte(_inner(values, signs_of(bits, len(values))) / len(values))
+        shares, flips = self._shares(claims), self._flips(number)
+        found = best_bits([_rotate(vectors[i], flips[i]) for i in shares], list(shares.values()))
         packed = np.packbits(np.concatenate(found)).tobytes() if found else b""
-        return bytearray(claims + scales + packed)
+        scales, patterns = bytearray(len(vectors)), _patterns(packed, shares, flips)
+        for i, pattern in patterns.items():
+            scales[i] = _nearest_byte(_inner(vectors[i], pattern) / len(pattern))
+        return _Pass(claims, scales, packed, patterns)
 
-    def _add_pass(self, data: bytes, number: int, vectors: Sequence[np.ndarray]) -> bytes:
-        """Add a pass to `vectors`, and return the bytes that follow it."""
-        tensors = len(self.counts)
-        shares = self._shares(data[:tensors].ljust(tensors, b"\0"))
-        end = 2 * tensors + math.ceil(sum(shares.values()) / 8)
-        if len(data) < end:
-            raise WireError(f"a pass must take {end} bytes, but {len(data)} arrived")
-        bits = np.unpackbits(np.frombuffer(data[2 * tensors : end], np.uint8))
-        for i, share in shares.items():
-            values = self._rotate(signs_of(bits[:share], self.counts[i]), number, i, back=True)
-            values *= _size(data[tensors + i])
-            np.add(vectors[i], values, out=vectors[i])
-            bits = bits[share:]
-        return data[end:]
+    def _sum(self, passes: Sequence[_Pass]) -> list[np.ndarray]:
+        vectors = [np.zeros(count, np.float32) for count in self.counts]
+        for each in passes:
+            for i, pattern in each.patterns.items():
+                vectors[i] += _size(each.scales[i]) * pattern
+        return vectors
 
     def _shares(self, claims: bytes) -> dict[int, int]:
         """Return the bits of each tensor that gets any."""
         shares = share_out(self.bits / self._passes, self.counts, [_CLAIMS[c] for c in claims])
         return {i: share for i, share in enumerate(shares) if share}
 
-    def _rotate(
-        self, vector: np.ndarray, number: int, tensor: int, back: bool = False
-    ) -> np.ndarray:
-        """Flip signs, transform, and flip again, without which the trellis favours some values."""
+    def _flips(self, number: int) -> list[np.ndarray]:
+        """Return two rows of random signs for each tensor."""
+        ends = [0, *accumulate(self.counts)]
         # Raw bits, because NumPy keeps those the same in all its versions.
-        raw = np.random.PCG64([self.key, number, tensor]).random_raw(math.ceil(len(vector) / 32))
-        bits = np.unpackbits(raw.astype("<u8").view(np.uint8), count=2 * len(vector))
-        flips = 1 - 2 * bits.view(np.int8).reshape(2, -1)
-        return _hartley(vector * flips[int(back)]) * flips[1 - back]
+        raw = np.random.PCG64([self.key, number]).random_raw(math.ceil(ends[-1] / 32))
+        bits = np.unpackbits(raw.astype("<u8").view(np.uint8), count=2 * ends[-1])
+        signs = 1 - 2 * bits.view(np.int8).reshape(2, -1)
+        return [signs[:, start:end] for start, end in pairwise(ends)]

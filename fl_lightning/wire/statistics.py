@@ -37,24 +37,29 @@ def write_statistics(
     base: Mapping[str, Tensor],
     entropy: bool,
     generator: torch.Generator,
-) -> bytes:
+) -> tuple[bytes, Tensors]:
+    """Return the bytes, and the change that they decode to."""
     parts = [_in_steps(name, change[name], base).reshape(-1) for name in statistic_names(base)]
     if not parts:
-        return b""
+        return b"", {}
     steps = stochastic_round(torch.cat(parts), generator).clamp_(-_MOST_STEPS, _MOST_STEPS).long()
     codes = 2 * steps.abs() - (steps < 0).long()
     bits = max(1, int(codes.max()).bit_length())
-    return bytes([bits]) + write_codes(codes, bits, entropy)
+    return bytes([bits]) + write_codes(codes, bits, entropy), _change(steps, base)
 
 
 def read_statistics(data: bytes, base: Mapping[str, Tensor], entropy: bool) -> Tensors:
-    counts = {name: base[name].numel() for name in statistic_names(base)}
-    if not counts:
+    count = sum(base[name].numel() for name in statistic_names(base))
+    if not count:
         return {}
     if not data or not 1 <= data[0] <= MAX_BITS:
         raise WireError("the running statistics are damaged")
-    codes = read_codes(data[1:], sum(counts.values()), data[0], entropy).long()
-    steps = torch.where(codes % 2 == 1, -(codes + 1) // 2, codes // 2)
+    codes = read_codes(data[1:], count, data[0], entropy).long()
+    return _change((codes >> 1) ^ -(codes & 1), base)
+
+
+def _change(steps: Tensor, base: Mapping[str, Tensor]) -> Tensors:
+    counts = {name: base[name].numel() for name in statistic_names(base)}
     return {
         name: _from_steps(name, part.view(base[name].shape), base)
         for name, part in zip(counts, steps.split(list(counts.values())), strict=True)

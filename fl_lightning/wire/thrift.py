@@ -57,10 +57,10 @@ class ThriftCodec:
             (change[n] + self.take_back * error.get(n, 0)).reshape(-1).numpy() for n in names
         ]
         importances = [_VECTOR_IMPORTANCE if base[name].dim() < 2 else 1 for name in names]
-        data = code.encode(vectors, importances)
-        data += write_statistics(change, base, self.entropy, torch.Generator().manual_seed(key))
-        sealed = seal(data, code.layout)
-        return sealed, self.decode(sealed, base, key)
+        data, sent = code.encode(vectors, importances)
+        generator = torch.Generator().manual_seed(key)
+        more, statistics = write_statistics(change, base, self.entropy, generator)
+        return seal(data + more, code.layout), _shaped(names, sent, base) | statistics
 
     def decode(self, data: bytes, base: Tensors, key: int) -> Tensors:
         """Return the change."""

@@ -31,10 +31,10 @@ _SIGNS = np.array(
 
 def signs_of(bits: np.ndarray, count: int) -> np.ndarray:
     """Return the `count` signs that these bits stand for."""
-    runs = _padded(bits.astype(np.uint8), _RUN)
-    registers = runs.copy()
-    for age in range(1, _MEMORY + 1):
-        registers[:, age:] |= runs[:, :-age] << age
+    registers = _padded(bits.astype(np.uint8), _RUN)
+    for age in (1, 2, 4):  # each step doubles the bits that a register holds
+        registers[:, age:] |= registers[:, :-age] << age
+    registers &= 2 * _STATES - 1
     taps = np.arange(-(-count // len(bits))) % len(_MASKS)
     return _SIGNS[taps].take(registers.reshape(-1)[: len(bits)], axis=1).reshape(-1)[:count]
 
@@ -70,20 +70,29 @@ def _viterbi(runs: Sequence[np.ndarray]) -> np.ndarray:
     values = np.zeros((steps, taps, len(runs)), np.float32)
     for column, run in enumerate(runs):
         values[: run.shape[1], : run.shape[0], column] = run.T
-    signs = np.ascontiguousarray(_SIGNS[:taps].T)
+    # Register 2j leads from state j to state 2j. Every mask holds the register's two ends, so
+    # flipping its newest or its oldest bit only negates what it gains.
+    half = _STATES // 2
+    gains = np.ascontiguousarray(_SIGNS[:taps, :_STATES:2].T) @ values
 
-    scores = np.full((_STATES, len(runs)), -np.inf, np.float32)
-    scores[0] = 0
+    scores = np.full((2, half, len(runs)), -np.inf, np.float32)
+    scores[0, 0] = 0
+    by_newest = scores.reshape(half, 2, -1).swapaxes(0, 1)
+    plus, minus = paths = np.empty((2, *scores.shape), np.float32)
+    from_low, from_high = paths[:, 0], paths[::-1, 1]
     oldest = np.empty((steps, *scores.shape), bool)
-    for step in range(steps):
-        paths = signs @ values[step]
-        paths += scores.repeat(2, axis=0)
-        np.greater(paths[_STATES:], paths[:_STATES], out=oldest[step])
-        np.maximum(paths[_STATES:], paths[:_STATES], out=scores)
+    for gain, choices in zip(gains, oldest, strict=True):
+        np.add(scores, gain, out=plus)
+        np.subtract(scores, gain, out=minus)
+        np.greater(from_high, from_low, out=choices)
+        by_newest[:] = np.maximum(from_high, from_low)
 
-    states, columns = scores.argmax(0), np.arange(len(runs))
-    bits = np.empty((steps, len(runs)), np.uint8)
-    for step in reversed(range(steps)):
-        bits[step] = states & 1
-        states = (states + _STATES * oldest[step, states, columns]) >> 1
-    return bits.T
+    every = np.arange(_STATES)
+    rows = (every % 2 * half + every // 2) * len(runs)
+    before = np.concatenate([every // 2, every // 2 + half]).reshape(2, -1)
+    states, columns = scores.reshape(_STATES, -1).argmax(0), np.arange(len(runs))
+    visited = []
+    for choices in oldest.view(np.uint8)[::-1]:
+        visited.append(states)
+        states = before[choices.take(rows[states] + columns), states]
+    return (np.stack(visited[::-1], axis=1) & 1).astype(np.uint8)

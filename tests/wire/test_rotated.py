@@ -18,9 +18,10 @@ SHAPES = {
 
 def through(vectors, bits, key=0):
     code = RotatedCode(bits, [len(vector) for vector in vectors], key)
-    data = code.encode([vector.astype(np.float32) for vector in vectors], [1] * len(vectors))
+    data, sent = code.encode([vector.astype(np.float32) for vector in vectors], [1] * len(vectors))
     decoded, rest = code.decode(data + b"rest")
     assert rest == b"rest"
+    assert all(map(np.array_equal, sent, decoded))
     return decoded, len(data)
 
 
