@@ -20,7 +20,7 @@ from fl_lightning.wire.statistics import read_statistics, statistic_names, write
 
 _EFFICIENCY = 0.88
 """The share of the trellis code's bits that an ideal code would need for the same error."""
-_CAUTION = 0.6
+_CAUTION = 0.4
 _VECTOR_IMPORTANCE = 2.0
 """A bias or a gain acts on a whole channel."""
 
