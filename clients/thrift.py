@@ -21,17 +21,17 @@ class ThriftClient(ReplicaClient):
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         super().__init__(config, model, device)
         self.settings = cast(ThriftSettings, config.method)
-        self.codec = ThriftCodec(self.settings.bits, self.settings.entropy)
+        self.up, self.down = ThriftCodec.pair(self.settings.bits, self.settings.entropy)
 
     def apply(self, weights: Tensors, version: int, difference: Payload, client: int) -> Tensors:
         key = Draw(self.config.seed, "downlink", version, self.settings.lane(client)).key
-        return changed(weights, self.codec.decode(part(difference, "codes/model"), weights, key))
+        return changed(weights, self.down.decode(part(difference, "codes/model"), weights, key))
 
     def upload(self, received: Tensors, round_: int, shard: Shard, state: ClientState) -> Payload:
         assign(self.tensors, received)
         reply = self.train(Classifier(self.model, self.config.train, round_), round_, shard)
         change = {name: t.sub_(received[name]) for name, t in copy_of(self.tensors).items()}
         error, key = state.get("error") or {}, shard.draw("uplink", round_).key
-        reply["codes"], decoded = self.codec.encode(change, received, error, key)
+        reply["codes"], decoded = self.up.encode(change, received, error, key)
         state.stow("error", new_error(error, change, decoded))
         return reply

@@ -13,7 +13,7 @@ from fl_lightning.settings.whole_model import ThriftSettings
 from fl_lightning.wire.payload import Payload, Tensors, part
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.statistics import statistic_names
-from fl_lightning.wire.thrift import ThriftCodec, changed
+from fl_lightning.wire.thrift import ThriftCodec, changed, new_error
 from strategies.averaging import average_replies
 from strategies.base import Metrics, Replies
 from strategies.ledger import Ledger, LedgerStrategy
@@ -22,8 +22,8 @@ from strategies.ledger import Ledger, LedgerStrategy
 class Thrift(LedgerStrategy):
     """`target` is the first model plus every mean update. Each lane's replica follows it.
 
-    A lane is a share of the clients with a downlink of its own. The lanes' errors are independent,
-    so they largely cancel in the mean of the updates.
+    A lane is a share of the clients with a downlink of its own. Each lane has its own rotation and
+    takes back some of the others' noise, so their errors largely cancel in the mean update.
 
     `weights`, which is tested and saved, lies halfway between the target and the mean replica.
     Training has already put right a part of the replicas' error, which the target counts twice.
@@ -32,7 +32,7 @@ class Thrift(LedgerStrategy):
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
         self.settings = cast(ThriftSettings, config.method)
-        self.codec = ThriftCodec(self.settings.bits, self.settings.entropy)
+        self.up, self.down = ThriftCodec.pair(self.settings.bits, self.settings.entropy)
         self.statistics = statistic_names(self.weights)
         self.parameters = [name for name in self.weights if name not in self.statistics]
         lanes = min(self.settings.lanes, config.data.clients)
@@ -61,25 +61,31 @@ class Thrift(LedgerStrategy):
                 self.replica_of(client),
                 Draw(self.config.seed, "uplink", round_, 0, client),
             )
-            change = self.codec.decode(part(payload, "codes"), base, draw.key)
+            change = self.up.decode(part(payload, "codes"), base, draw.key)
             return change | {name: base[name] + change[name] for name in self.statistics}
 
         mean, metrics = average_replies(self.acknowledged(replies), decode, self.target)
         if mean:
-            for lane in range(len(self.replicas)):
-                self._send(lane, mean)
+            owed: Tensors = {}
+            # The last lane in line gets the most noise, so the order turns.
+            for lane in sorted(range(len(self.replicas)), reverse=round_ % 2 == 0):
+                owed = new_error(owed, mean, self._send(lane, mean, owed))
             self.target = mean | {name: self.target[name] + mean[name] for name in self.parameters}
             self.weights = {name: self._halfway(name) for name in self.weights}
         return metrics
 
-    def _send(self, lane: int, mean: Tensors) -> None:
+    def _send(self, lane: int, mean: Tensors, owed: Tensors) -> Tensors:
+        """Return what the lane decodes. `owed` is what this round's lanes have missed so far."""
         ledger, base = self.ledgers[lane], self.replicas[lane]
         change = mean | {name: mean[name] - base[name] for name in self.statistics}
-        error = {name: self.target[name] - base[name] for name in self.parameters}
+        error = {
+            name: self.target[name] - base[name] + owed.get(name, 0) for name in self.parameters
+        }
         key = Draw(self.config.seed, "downlink", ledger.version, lane).key
-        data, decoded = self.codec.encode(change, base, error, key)
+        data, decoded = self.down.encode(change, base, error, key)
         self.replicas[lane] = changed(base, decoded)
         ledger.advance({"codes/model": data}, budget=4 * sum(t.numel() for t in base.values()))
+        return decoded
 
     def _halfway(self, name: str) -> Tensor:
         target = self.target[name]

@@ -52,7 +52,7 @@ class QSGDSettings(UpdateSettings):
 
 class ThriftSettings(QuantizingSettings):
     bits: Annotated[float, real(at_least=0.02, at_most=8)] = 0.3
-    """Bits of each parameter in each direction, 0.02 to 8. The saving is nearly 32 over this."""
+    """Bits a parameter, as the mean of up and down, 0.02 to 8. The saving is about 32 over this."""
     entropy: bool = True
     """Entropy-code the running statistics. The parameters' bits cannot be shortened."""
     lanes: Annotated[int, whole(1, 64)] = 5

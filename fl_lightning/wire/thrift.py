@@ -8,6 +8,7 @@ it has sent so far.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,11 +17,10 @@ from torch import Tensor
 from fl_lightning.wire.entropy import seal, unseal
 from fl_lightning.wire.payload import Tensors
 from fl_lightning.wire.rotated import RotatedCode
-from fl_lightning.wire.statistics import read_statistics, statistic_names, write_statistics
+from fl_lightning.wire.statistics import StatisticsCode, statistic_names
 
 _EFFICIENCY = 0.88
 """The share of the trellis code's bits that an ideal code would need for the same error."""
-_CAUTION = 0.4
 _VECTOR_IMPORTANCE = 2.0
 """A bias or a gain acts on a whole channel."""
 
@@ -33,16 +33,27 @@ class ThriftCodec:
     """
 
     bits: float
+    eagerness: float = 0.5
+    """`take_back`, as a part of the share that would leave the least error."""
     entropy: bool = True
+
+    @classmethod
+    def pair(cls, bits: float, entropy: bool) -> tuple[Self, Self]:
+        """Return the codecs for up and down, with `bits` as their mean.
+
+        The downlink also carries the uplink's noise, so it gets more bits. Taking noise back makes
+        new noise, so the uplink takes back less.
+        """
+        return cls(bits * 5 / 6, 0.25, entropy), cls(bits * 7 / 6, 0.5, entropy)
 
     @property
     def take_back(self) -> float:
         """The share of the error that a message takes back.
 
         If a message conveys the share a of its input's energy, the error is least at a, and grows
-        without bound from 2a. A tensor may get as little as half of `bits`, hence the caution.
+        without bound from 2a. A tensor may get as little as half of `bits`.
         """
-        return float(_CAUTION * (1 - 2 ** (-2 * _EFFICIENCY * self.bits)))
+        return float(self.eagerness * (1 - 2 ** (-2 * _EFFICIENCY * self.bits)))
 
     def encode(
         self, change: Mapping[str, Tensor], base: Tensors, error: Mapping[str, Tensor], key: int
@@ -59,14 +70,17 @@ class ThriftCodec:
         importances = [_VECTOR_IMPORTANCE if base[name].dim() < 2 else 1 for name in names]
         data, sent = code.encode(vectors, importances)
         generator = torch.Generator().manual_seed(key)
-        more, statistics = write_statistics(change, base, self.entropy, generator)
+        more, statistics = self._statistics(base).encode(change, generator)
         return seal(data + more, code.layout), _shaped(names, sent, base) | statistics
 
     def decode(self, data: bytes, base: Tensors, key: int) -> Tensors:
         """Return the change."""
         names, code = self._code(base, key)
         vectors, rest = code.decode(unseal(data, code.layout))
-        return _shaped(names, vectors, base) | read_statistics(rest, base, self.entropy)
+        return _shaped(names, vectors, base) | self._statistics(base).decode(rest)
+
+    def _statistics(self, base: Tensors) -> StatisticsCode:
+        return StatisticsCode(base, min(1 / 8, 1 / (16 * self.bits)), self.entropy)
 
     def _code(self, base: Tensors, key: int) -> tuple[list[str], RotatedCode]:
         statistics = set(statistic_names(base))

@@ -29,8 +29,8 @@ def test_a_message_takes_its_bits_and_a_small_header():
         p.numel() for p in training.engine._worker._tensors.values() if p.requires_grad
     )
     for row in finish(training)[1:]:
-        for way in ("uplink", "downlink"):
-            assert 0 < row[f"{way}_bytes"] / 3 - 0.3 * parameters / 8 < 150
+        for way, bits in {"uplink": 0.25, "downlink": 0.35}.items():
+            assert 0 < row[f"{way}_bytes"] / 3 - bits * parameters / 8 < 150
 
 
 @pytest.mark.parametrize("bits", [0.3, 8])
@@ -59,7 +59,7 @@ def test_a_client_that_missed_rounds_pays_for_each_or_for_the_model_and_holds_th
     assert {1, 2, 4} <= gaps
 
 
-def test_the_lanes_errors_are_independent_and_cost_no_bytes():
+def test_the_lanes_errors_cancel_and_cost_no_bytes():
     job = THRIFT | {"model.widths": [16, 32], "train.rounds": 2, "method.entropy": False}
     one, three = (small_training(job | {"method.lanes": lanes}) for lanes in (1, 3))
     assert finish(one)[1]["downlink_bytes"] == pytest.approx(
@@ -67,7 +67,8 @@ def test_the_lanes_errors_are_independent_and_cost_no_bytes():
     )
     name, strategy = "block2.conv.weight", three.strategy
     errors = torch.stack([(r[name] - strategy.target[name]).flatten() for r in strategy.replicas])
-    torch.testing.assert_close(errors.corrcoef(), torch.eye(3), atol=0.06, rtol=0)
+    # Independent errors would leave a third.
+    assert errors.mean(0).square().mean() < 0.3 * errors.square().mean()
 
 
 def test_a_client_that_lost_its_state_is_sent_the_model_within_the_round():

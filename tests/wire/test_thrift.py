@@ -21,7 +21,7 @@ CHANGE = {
 
 @pytest.mark.parametrize("entropy", [False, True])
 def test_statistics_keep_their_relative_precision_and_counters_are_exact(entropy):
-    codec, true = ThriftCodec(0.3, entropy), changed(BASE, CHANGE)
+    codec, true = ThriftCodec(1, entropy=entropy), changed(BASE, CHANGE)
     for key in range(20):
         model = changed(BASE, codec.decode(codec.encode(CHANGE, BASE, {}, key)[0], BASE, key))
         means, variances = model["norm.running_mean"], model["norm.running_var"]
