@@ -7,7 +7,15 @@ from fl_lightning.data.batches import Shard
 from fl_lightning.models.build import build_model
 from fl_lightning.models.tensors import copy_of, tensors_of
 from fl_lightning.wire.chains import unchain
-from fl_lightning.wire.payload import Payload, Tensors, checksum, decode_count, part, read_plain
+from fl_lightning.wire.payload import (
+    Payload,
+    Tensors,
+    WireError,
+    checksum,
+    decode_count,
+    part,
+    read_plain,
+)
 from fl_lightning.wire.state import ClientState
 
 
@@ -17,12 +25,16 @@ class ReplicaClient(WholeModelClient):
         """Return the version of the model that follows this one."""
 
     @abstractmethod
-    def upload(self, received: Tensors, round_: int, shard: Shard, state: ClientState) -> Payload:
+    def upload(
+        self, received: Tensors, version: int, round_: int, shard: Shard, state: ClientState
+    ) -> Payload:
         """Train from the current version, and return the reply."""
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
         if "version" in payload:
             version, weights = decode_count(payload["version"]), read_plain(payload, self.tensors)
+            if "checksum" in payload and payload["checksum"] != checksum(weights):
+                raise WireError("the model is damaged")
         else:
             version = decode_count(part(payload, "base"))
             weights = self._held(version, payload, shard, state)
@@ -34,7 +46,7 @@ class ReplicaClient(WholeModelClient):
                     self.apply(weights, version, difference, shard.client),
                 )
         state.stow("model", {"version": version, "weights": weights})
-        return self.upload(weights, round_, shard, state)
+        return self.upload(weights, version, round_, shard, state)
 
     def _held(self, version: int, payload: Payload, shard: Shard, state: ClientState) -> Tensors:
         """Return that version of the model, or nothing if this client does not have it."""

@@ -16,5 +16,7 @@ class SignSGDClient(ReplicaClient, UpdateClient):
         settings = cast(SignSGDSettings, self.config.method)
         return apply_vote(weights, difference, self.trained, settings.step, settings.entropy)
 
-    def upload(self, received: Tensors, round_: int, shard: Shard, state: ClientState) -> Payload:
+    def upload(
+        self, received: Tensors, version: int, round_: int, shard: Shard, state: ClientState
+    ) -> Payload:
         return self.train_and_encode(received, round_, shard, state)

@@ -92,7 +92,9 @@ class SplitClient(Client):
         if step == len(live.batches):
             require_finite(live.tensors.values())
             generator = shard.draw("uplink", round_).for_torch()
-            return self.fronts.write(live.tensors, generator, since=state.get("received"))
+            if since := state.get("received"):
+                state.keep("received", None)
+            return self.fronts.write(live.tensors, generator, since)
         live.sent, reply = self._forward(live, round_, shard, step)
         if "counts" in payload:
             counts = shard.examples.labels.bincount(minlength=decode_count(payload["counts"]))

@@ -27,11 +27,14 @@ class ThriftClient(ReplicaClient):
         key = Draw(self.config.seed, "downlink", version, self.settings.lane(client)).key
         return changed(weights, self.down.decode(part(difference, "codes/model"), weights, key))
 
-    def upload(self, received: Tensors, round_: int, shard: Shard, state: ClientState) -> Payload:
+    def upload(
+        self, received: Tensors, version: int, round_: int, shard: Shard, state: ClientState
+    ) -> Payload:
         assign(self.tensors, received)
         reply = self.train(Classifier(self.model, self.config.train, round_), round_, shard)
         change = {name: t.sub_(received[name]) for name, t in copy_of(self.tensors).items()}
-        error, key = state.get("error") or {}, shard.draw("uplink", round_).key
+        # With the version in the key, the server cannot read a change to the wrong model.
+        error, key = state.get("error") or {}, shard.draw("uplink", round_, version).key
         reply["codes"], decoded = self.up.encode(change, received, error, key)
         state.stow("error", new_error(error, change, decoded))
         return reply

@@ -26,6 +26,8 @@ class Ledger:
     differences: list[Payload] = field(default_factory=list)
     """The latest ones, oldest first. The last leads to `version`."""
     held: dict[int, int] = field(default_factory=dict)
+    checks_models: bool = False
+    """Whether a whole model, too, comes with its ``checksum``."""
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
@@ -45,7 +47,7 @@ class Ledger:
         for client in clients:
             base = self.held.get(client, 0)
             if base < oldest:
-                whole = whole or {"version": encode_count(self.version), **write_plain(weights)}
+                whole = whole or self._whole(weights)
                 payloads[client] = whole
                 continue
             payloads[client] = {"base": encode_count(base)}
@@ -53,6 +55,10 @@ class Ledger:
                 payloads[client]["checksum"] = self.first_checksum
             payloads[client] |= chain(self.differences[base - oldest :])
         return payloads
+
+    def _whole(self, weights: Tensors) -> Payload:
+        check = {"checksum": checksum(weights)} if self.checks_models else {}
+        return {"version": encode_count(self.version), **check, **write_plain(weights)}
 
     def advance(self, difference: Payload, budget: int = 0) -> None:
         """Keep this difference, and as many before it as fit with it into `budget` bytes."""

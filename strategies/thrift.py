@@ -38,7 +38,7 @@ class Thrift(LedgerStrategy):
         lanes = min(self.settings.lanes, config.data.clients)
         self.target = self.weights
         self.replicas = [self.weights] * lanes
-        self.ledgers = [Ledger() for _ in range(lanes)]
+        self.ledgers = [Ledger(checks_models=True) for _ in range(lanes)]
 
     def ledger_of(self, client: int) -> Ledger:
         return self.ledgers[self.settings.lane(client)]
@@ -47,6 +47,8 @@ class Thrift(LedgerStrategy):
         return self.replicas[self.settings.lane(client)]
 
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
+        if self.ledgers[0].version == 0:  # Flower's `Strategy.start` may have brought other weights
+            self.target, self.replicas = self.weights, [self.weights] * len(self.ledgers)
         payloads: dict[int, Payload] = {}
         for lane, (ledger, replica) in enumerate(zip(self.ledgers, self.replicas, strict=True)):
             payloads |= ledger.catch_up(
@@ -57,11 +59,9 @@ class Thrift(LedgerStrategy):
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
         def decode(client: int, payload: Payload) -> Tensors:
             """Return the change to the parameters, and the new running statistics."""
-            base, draw = (
-                self.replica_of(client),
-                Draw(self.config.seed, "uplink", round_, 0, client),
-            )
-            change = self.up.decode(part(payload, "codes"), base, draw.key)
+            base, version = self.replica_of(client), self.ledger_of(client).version
+            key = Draw(self.config.seed, "uplink", round_, version, client).key
+            change = self.up.decode(part(payload, "codes"), base, key)
             return change | {name: base[name] + change[name] for name in self.statistics}
 
         mean, metrics = average_replies(self.acknowledged(replies), decode, self.target)

@@ -55,10 +55,11 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     # A test pass keeps no graph, so it holds only a few layers' outputs at a time.
     examples = max(batch, test_batch_size(federation.task) // 4)
     example = 0 if this_machine(config).gpus else _activation_bytes(config, federation)
-    worker = _MODELS_IN_A_WORKER * model
+    coding = config.method.coding_models() * model
+    worker = _MODELS_IN_A_WORKER * model + coding
     worker += examples * example
     server = config.method.server_models(clients) * model
-    memory = _MODELS_IN_THE_SERVER * model + 2 * server + (0 if on_disk else state)
+    memory = _MODELS_IN_THE_SERVER * model + coding + 2 * server + (0 if on_disk else state)
     if isinstance(config.method, SplitSettings):
         with torch.device("meta"):
             front, _ = halves(build_model(config, federation.task), int(config.model.cut))

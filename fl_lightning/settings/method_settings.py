@@ -27,8 +27,12 @@ class MethodSettings(Section):
         """Return what the server keeps beside the model, in the same unit."""
         return 0
 
+    def coding_models(self) -> float:
+        """Return what coding one message holds for a moment, in the same unit."""
+        return 0
+
     def leaner(self) -> Iterator[dict[str, Any]]:
-        """Yield changes to these settings that make clients keep less."""
+        """Yield changes to these settings that need less memory."""
         yield from ()
 
 

@@ -68,6 +68,9 @@ class ThriftSettings(QuantizingSettings):
     def server_models(self, clients: int) -> float:
         return 1 + 2 * min(self.lanes, clients)  # a replica, and differences of at most that size
 
+    def coding_models(self) -> float:
+        return 4 + 2.5 * self.bits  # each pass holds one
+
     def leaner(self) -> Iterator[dict[str, Any]]:
         yield {"lanes": 1}
 

@@ -48,15 +48,14 @@ class CodedTensor:
         entropy: bool = False,
         against: Tensor | None = None,
     ) -> Self:
-        data = part(payload, f"codes/{name}")
-        codes = read_codes(data, like.numel(), bits, entropy, against, like.device)
-        return cls(codes.view(like.shape), decode_number(part(payload, f"scale/{name}")), bits)
+        data, scale = part(payload, f"codes/{name}"), part(payload, f"scale/{name}")
+        codes = read_codes(data, like.numel(), bits, entropy, against, scale, like.device)
+        return cls(codes.view(like.shape), decode_number(scale), bits)
 
     def write(self, name: str, entropy: bool = False, against: Tensor | None = None) -> Payload:
-        return {
-            f"codes/{name}": write_codes(self.codes, self.bits, entropy, against),
-            f"scale/{name}": encode_number(self.radius),
-        }
+        scale = encode_number(self.radius)
+        codes = write_codes(self.codes, self.bits, entropy, against, scale)
+        return {f"codes/{name}": codes, f"scale/{name}": scale}
 
     @property
     def step(self) -> float:

@@ -18,6 +18,6 @@ def unchain(payload: Payload) -> list[Payload]:
     links: dict[int, Payload] = {}
     for linked, data in payload.items():
         name, marker, link = linked.rpartition("@")
-        if marker:
+        if marker and link.isdecimal():
             links.setdefault(int(link), {})[name] = data
     return [links.get(link, {}) for link in range(len(links))]

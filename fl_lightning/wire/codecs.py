@@ -71,12 +71,13 @@ class Quantizer(Codec):
         bits = self.bits_for(high - low)
         levels = (tensor - low).div_(high - low or 1).mul_(2**bits - 1)
         codes = stochastic_round(levels, generator).clamp_(max=2**bits - 1)
-        return encode_number(low) + encode_number(high) + write_codes(codes, bits, self.entropy)
+        header = encode_number(low) + encode_number(high)
+        return header + write_codes(codes, bits, self.entropy, header=header)
 
     def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
         low, span = self._header(data)
         bits = self.bits_for(span)
-        codes = read_codes(data[8:], math.prod(shape), bits, self.entropy)
+        codes = read_codes(data[8:], math.prod(shape), bits, self.entropy, header=data[:8])
         return codes.float().mul_(span / (2**bits - 1)).add_(low).view(tuple(shape))
 
     @staticmethod

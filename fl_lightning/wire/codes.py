@@ -3,6 +3,8 @@
 No flag tells the two apart. A reader knows how long the packed form is, and a coded one is shorter.
 """
 
+from zlib import crc32
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,10 +17,15 @@ _MODELLED_BITS = 8
 _CONTEXT_BITS = 4
 
 
-def write_codes(codes: Tensor, bits: int, entropy: bool, against: Tensor | None = None) -> bytes:
-    """`against` holds similar codes of the same width, which the reader has too."""
+def write_codes(
+    codes: Tensor, bits: int, entropy: bool, against: Tensor | None = None, header: bytes = b""
+) -> bytes:
+    """`against` holds similar codes of the same width, which the reader has too.
+
+    `header` is what gives the codes their meaning. It is not written, but a stream's CRC covers it.
+    """
     if entropy:
-        coded = squeeze(codes, bits, against)
+        coded = squeeze(codes, bits, against, header)
         if len(coded) < packed_length(codes.numel(), bits):
             return coded
     return pack(codes, bits)
@@ -30,22 +37,25 @@ def read_codes(
     bits: int,
     entropy: bool,
     against: Tensor | None = None,
+    header: bytes = b"",
     device: torch.device | str = "cpu",
 ) -> Tensor:
     if entropy and len(data) < packed_length(count, bits):
-        return expand(data, count, bits, against).to(device)
+        return expand(data, count, bits, against, header).to(device)
     return unpack(data, count, bits, device)
 
 
-def squeeze(codes: Tensor, bits: int, against: Tensor | None = None) -> bytes:
+def squeeze(codes: Tensor, bits: int, against: Tensor | None = None, header: bytes = b"") -> bytes:
     """Return the entropy-coded form, however long."""
     writer = Writer()
     _code(writer, _flat(codes), bits, against)
-    return seal(writer.stream(), (codes.numel(), bits, against is None))
+    return seal(writer.stream(), (codes.numel(), bits, against is None, crc32(header)))
 
 
-def expand(data: bytes, count: int, bits: int, against: Tensor | None = None) -> Tensor:
-    reader = Reader(unseal(data, (count, bits, against is None)))
+def expand(
+    data: bytes, count: int, bits: int, against: Tensor | None = None, header: bytes = b""
+) -> Tensor:
+    reader = Reader(unseal(data, (count, bits, against is None, crc32(header))))
     codes = _code(reader, np.zeros(count, np.int32), bits, against)
     return torch.from_numpy(codes).to(code_dtype(bits))
 

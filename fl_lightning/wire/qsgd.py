@@ -33,14 +33,16 @@ class QSGD(Codec):
         norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64).float()
         scaled = (rows / norms.where(norms > 0, 1)).mul_(self.levels).view(-1)[: tensor.numel()]
         codes = stochastic_round(scaled, generator).add_(self.levels).clamp_(0, 2 * self.levels)
-        return encode_plain(norms) + write_codes(codes, self.bits, self.entropy)
+        header = encode_plain(norms)
+        return header + write_codes(codes, self.bits, self.entropy, header=header)
 
     def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
         count = math.prod(shape)
         width = self._width(count)
         buckets = math.ceil(count / width)
-        norms = decode_plain(data[: 4 * buckets], [buckets, 1])
-        codes = read_codes(data[4 * buckets :], count, self.bits, self.entropy)
+        header = data[: 4 * buckets]
+        norms = decode_plain(header, [buckets, 1])
+        codes = read_codes(data[4 * buckets :], count, self.bits, self.entropy, header=header)
         if not norms.isfinite().all() or (norms < 0).any() or codes.max() > 2 * self.levels:
             raise WireError("the norms or levels are damaged")
         rows = padded_rows(codes.float().sub_(self.levels), width).mul_(norms / self.levels)

@@ -18,6 +18,8 @@ from fl_lightning.wire.payload import WireError
 from fl_lightning.wire.trellis import best_bits, signs_of
 
 _MOST_A_PASS = 0.5
+_FEWEST_BITS = 16
+"""With a bit or two, the signs may barely overlap the values, and the unbiased scale explodes."""
 _EIGHTHS = (128, 140, 152, 166, 181, 197, 215, 235)
 _CLAIMS = (0, *(mantissa << octave for octave in range(32) for mantissa in _EIGHTHS))
 """In proportion to `_size`, but integers, so that all machines share out the same bits."""
@@ -38,9 +40,9 @@ def share_out(bits: float, counts: Sequence[int], claims: Sequence[int]) -> list
     None gets more than one a value, and a tensor without a claim gets none.
     """
     live = [i for i, claim in enumerate(claims) if claim]
-    shares = [
-        math.ceil(bits * n / 2) if claim else 0 for n, claim in zip(counts, claims, strict=True)
-    ]
+    shares = [0] * len(counts)
+    for i in live:
+        shares[i] = min(counts[i], max(_FEWEST_BITS, math.ceil(bits * counts[i] / 2)))
     spare = max(0, int(bits * sum(counts[i] for i in live)) - sum(shares))
     demand = sum(counts[i] * claims[i] for i in live)
     for i in sorted(live, key=lambda i: -claims[i]):

@@ -26,24 +26,28 @@ class TopK(Codec):
         positions = values.abs().topk(self._kept(count), sorted=False).indices.sort().values
         mask = torch.zeros_like(values, dtype=torch.uint8).index_fill_(0, positions, 1)
         places = pack(positions, position_bits(count)) if self._listed(count) else pack(mask, 1)
+        header = encode_plain(values[positions])
         if self.entropy:
-            places = min(places, squeeze(mask, 1), key=len)
-        return encode_plain(values[positions]) + places
+            places = min(places, squeeze(mask, 1, header=header), key=len)
+        return header + places
 
     def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
         count = math.prod(shape)
         kept = self._kept(count)
-        values = decode_plain(data[: 4 * kept], [kept])
-        positions = self._positions(data[4 * kept :], count)
+        header = data[: 4 * kept]
+        values = decode_plain(header, [kept])
+        if not values.isfinite().all():
+            raise WireError("the values are damaged")
+        positions = self._positions(data[4 * kept :], count, header)
         if len(positions) != kept or positions[-1] >= count or (positions.diff() <= 0).any():
             raise WireError("the positions are damaged")
         return torch.zeros(count).index_copy_(0, positions, values).view(tuple(shape))
 
-    def _positions(self, data: bytes, count: int) -> Tensor:
+    def _positions(self, data: bytes, count: int, header: bytes) -> Tensor:
         listed = self._listed(count)
         layout = (self._kept(count), position_bits(count)) if listed else (count, 1)
         if self.entropy and len(data) < packed_length(*layout):
-            return expand(data, count, 1).nonzero().view(-1)
+            return expand(data, count, 1, header=header).nonzero().view(-1)
         codes = unpack(data, *layout)
         return codes.long() if listed else codes.nonzero().view(-1)
 

@@ -1,6 +1,8 @@
 import pytest
 import torch
+from flwr.app import ArrayRecord
 
+from fl_lightning.errors import RunError
 from tests.jobs import finish, record_payloads, small_training
 
 THRIFT = {"method.name": "thrift"}
@@ -43,7 +45,7 @@ def test_a_client_that_missed_rounds_pays_for_each_or_for_the_model_and_holds_th
     for round_ in range(1, 13):
         replicas = {k: strategy.replica_of(k) for k in strategy.participants(round_)}
         expected = [
-            4 + MODEL if sum(missed[k]) > MODEL else 4 + 4 * (k in first_time) + sum(missed[k])
+            8 + MODEL if sum(missed[k]) > MODEL else 4 + 4 * (k in first_time) + sum(missed[k])
             for k in replicas
         ]
         gaps |= {len(missed[k]) for k in replicas}
@@ -78,3 +80,30 @@ def test_a_client_that_lost_its_state_is_sent_the_model_within_the_round():
     replica = training.strategy.replica_of(1)
     assert training.run_round()["downlink_bytes"] > 3 * MODEL
     torch.testing.assert_close(held_by(training, 1), replica, rtol=0, atol=0)
+
+
+def test_a_damaged_model_or_a_missing_difference_is_an_error():
+    def behind():
+        training = small_training(THRIFT)
+        training.run_round(), training.run_round()
+        return training.strategy, training.engine
+
+    strategy, engine = behind()
+    strategy.forget(0)
+    payload = strategy.downlink(3, [0])[0] | {"plain/classifier.bias": bytes(40)}
+    with pytest.raises(RunError, match="the model is damaged"):
+        list(strategy.exchange(3, engine, {0: payload}))
+
+    strategy, engine = behind()
+    payload = {"base": strategy.downlink(3, [0])[0]["base"]}
+    with pytest.raises(RunError, match="not for this model"):
+        strategy.aggregate(3, strategy.exchange(3, engine, {0: payload}))
+
+
+def test_flowers_own_loop_trains_from_the_arrays_that_it_is_given():
+    training = small_training(THRIFT)
+    name, given = "block2.conv.weight", dict(training.strategy.weights)
+    given[name] = given[name] + 1
+    result = training.strategy.start(training.engine, ArrayRecord(given), num_rounds=2)
+    assert result.arrays.to_torch_state_dict()[name].mean() == pytest.approx(1, abs=0.05)
+    assert training.strategy.ledgers[0].version == 1  # the first round only found clients stale

@@ -5,9 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fl_lightning.wire.codecs import FixedWidth
 from fl_lightning.wire.codes import read_codes, write_codes
 from fl_lightning.wire.packing import pack
 from fl_lightning.wire.payload import WireError
+from fl_lightning.wire.qsgd import QSGD
+from fl_lightning.wire.topk import TopK
 from fl_lightning.wire.votes import pack_votes, unpack_votes
 
 
@@ -50,6 +53,16 @@ def test_every_cut_flipped_bit_or_added_byte_is_an_error(damaged):
     for data in damaged(write_codes(biased_bits(2000, 0.05), 1, True)):
         with pytest.raises(WireError, match="damaged"):
             read_codes(data, 2000, 1, True)
+
+
+@pytest.mark.parametrize(
+    "codec", [FixedWidth(4, True), QSGD(4, 300, True), TopK(0.05, True)], ids=str
+)
+def test_a_streams_checksum_covers_the_numbers_that_give_it_meaning(codec, damaged):
+    values = biased_bits(1200, 0.05).float()
+    for data in damaged(codec.encode(values, torch.Generator())):
+        with pytest.raises(WireError):
+            codec.decode(data, values.shape)
 
 
 def test_a_stream_is_not_read_as_another_tensors():

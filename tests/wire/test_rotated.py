@@ -42,6 +42,13 @@ def test_the_mean_over_keys_is_the_input(bits):
     assert np.linalg.norm(mean - values) < 0.1 * np.linalg.norm(values)
 
 
+@pytest.mark.parametrize("count", [2, 4, 10, 20, 64])
+def test_no_key_gives_a_small_tensor_a_wild_error(count):
+    values = RNG.standard_normal(count)
+    errors = [through([values], 0.02, key)[0][0] - values for key in range(100)]
+    assert np.linalg.norm(errors, axis=1).max() < 4 * np.linalg.norm(values)
+
+
 def test_a_tensor_that_did_not_change_stays_exactly_and_costs_its_two_bytes():
     decoded, length = through([np.zeros(1000), np.zeros(0), np.array([0.5])], 0.3)
     assert [vector.tolist() for vector in decoded] == [[0] * 1000, [], [0.5]]
@@ -51,6 +58,7 @@ def test_a_tensor_that_did_not_change_stays_exactly_and_costs_its_two_bytes():
 
 def test_half_of_the_bits_go_by_count_and_half_by_claim():
     assert share_out(0.4, [100, 100, 50], [3, 1, 0]) == [20 + 30, 20 + 10, 0]
+    assert share_out(0.1, [10, 40, 1000], [1, 1, 1]) == [10, 17, 78]
     assert share_out(0.4, [10, 190], [1000, 1]) == [10, 70]
 
 
@@ -61,5 +69,7 @@ def test_half_of_the_bits_go_by_count_and_half_by_claim():
 def test_the_shares_add_up_to_the_budget(bits, tensors):
     counts, claims = zip(*tensors, strict=True)
     shares = share_out(bits, counts, claims)
-    assert all(1 <= share <= count for share, count in zip(shares, counts, strict=True))
-    assert sum(shares) == pytest.approx(bits * sum(counts), abs=len(counts) + 1)
+    assert all(
+        min(16, count) <= share <= count for share, count in zip(shares, counts, strict=True)
+    )
+    assert sum(shares) == pytest.approx(bits * sum(counts), abs=16 * len(counts) + 1)
