@@ -51,7 +51,7 @@ class QSGDSettings(UpdateSettings):
 
 
 class ThriftSettings(QuantizingSettings):
-    bits: Annotated[float, real(at_least=0.02, at_most=8)] = 0.3
+    bits: Annotated[float, real(at_least=0.02, at_most=8)] = 0.45
     """Bits a parameter, as the mean of up and down, 0.02 to 8. The saving is about 32 over this."""
     entropy: bool = True
     """Entropy-code the running statistics. The parameters' bits cannot be shortened."""
@@ -69,7 +69,7 @@ class ThriftSettings(QuantizingSettings):
         return 1 + 2 * min(self.lanes, clients)  # a replica, and differences of at most that size
 
     def coding_models(self) -> float:
-        return 4 + 2.5 * self.bits  # each pass holds one
+        return 4 + 2 * self.bits  # each pass holds one
 
     def leaner(self) -> Iterator[dict[str, Any]]:
         yield {"lanes": 1}

@@ -2,7 +2,7 @@
 
 A random rotation, which both sides draw from one key, makes each tensor's values Gaussian whatever
 they were. The trellis code turns them into signs, and one scale a tensor restores their size.
-Above half a bit a value, further passes code what the ones before have missed.
+Above 0.6 bits a value, further passes code what the ones before have missed.
 
 A pass is a byte a tensor for its claim on the bits, a byte a tensor for its scale, then the bits.
 """
@@ -17,7 +17,7 @@ import numpy as np
 from fl_lightning.wire.payload import WireError
 from fl_lightning.wire.trellis import best_bits, signs_of
 
-_MOST_A_PASS = 0.5
+_MOST_A_PASS = 0.6
 _FEWEST_BITS = 16
 """With a bit or two, the signs may barely overlap the values, and the unbiased scale explodes."""
 _EIGHTHS = (128, 140, 152, 166, 181, 197, 215, 235)

@@ -31,7 +31,7 @@ def test_a_message_takes_its_bits_and_a_small_header():
         p.numel() for p in training.engine._worker._tensors.values() if p.requires_grad
     )
     for row in finish(training)[1:]:
-        for way, bits in {"uplink": 0.25, "downlink": 0.35}.items():
+        for way, bits in {"uplink": 0.375, "downlink": 0.525}.items():
             assert 0 < row[f"{way}_bytes"] / 3 - bits * parameters / 8 < 150
 
 
