@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fl_lightning.wire.trees import dump_tree, load_tree
-from tests.jobs import finish, record_payloads, small_training
+from tests.jobs import finish, record_payloads, small_config, small_training
 
 JOB = {"model.widths": [16, 16], "data.clients": 4, "train.clients_per_round": 3}
 BIF = JOB | {"method.name": "fedbif", "method.quantize": "all", "method.entropy": True}
@@ -119,3 +119,12 @@ def test_at_sixteen_bits_a_split_round_is_nearly_the_float32_one(method):
 
     # The median, since the least change can tip a ReLU or a pool, and that moves a gradient.
     assert 0 < statistics.median(map(error, range(3))) < 0.002
+
+
+@pytest.mark.parametrize(
+    ("given", "front"), [("float32", "float32"), (32, "float32"), (4, 8), (12, 12)]
+)
+def test_the_front_follows_the_activations_but_keeps_eight_bits(given, front):
+    assert (
+        small_config(JOB | SPLIT | {"method.activation_bits": given}).method.front_width() == front
+    )

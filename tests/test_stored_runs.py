@@ -1,13 +1,16 @@
 """Run folders of each released format must open in every later release. Never regenerate them."""
 
 import shutil
+import zipfile
 
 import pytest
+import torch
 
 import fl_lightning
 from fl_lightning.analysis.evaluation import evaluate
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.reopening import reopen_config
+from fl_lightning.wire.trees import load_tree
 from tests.jobs import REPOSITORY
 
 STORED = sorted(REPOSITORY.glob("tests/stored/format-*/*"))
@@ -23,3 +26,12 @@ def test_a_stored_run_can_be_evaluated_and_extended(stored):
     after = fl_lightning.resume("run", {"train.rounds": 3}).metrics
     assert after[:2] == before
     assert after[2]["train_loss"] < before[0]["train_loss"]
+
+
+def test_thrifts_stored_differences_decode_to_the_model_that_they_were_made_for():
+    shutil.copytree(REPOSITORY / "tests/stored/format-1/thrift", "run")
+    with zipfile.ZipFile("run/checkpoint/round-0000002.zip") as before:
+        replica = load_tree(before.read("server"))["strategy"]["replicas"][1]
+    fl_lightning.resume("run", {"train.rounds": 3})
+    with zipfile.ZipFile("run/checkpoint/round-0000003.zip") as after:
+        torch.testing.assert_close(load_tree(after.read("clients/1/model"))["weights"], replica)

@@ -1,7 +1,9 @@
 """The settings of the split methods, and what they make each group of clients send."""
 
 import math
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import field_validator
 
 from fl_lightning.settings.fields import ConflictError, listed, real, whole
 from fl_lightning.settings.method_settings import QuantizingSettings
@@ -20,6 +22,11 @@ class SplitSettings(QuantizingSettings):
 
     per_group: ClassVar[str | None] = None
     """The setting that has one entry for each group."""
+
+    @field_validator("activation_bits", "front_bits", mode="before")
+    @classmethod
+    def _32_is_float32(cls, value: Any) -> Any:
+        return "float32" if str(value) == "32" else value
 
     def front_width(self) -> int | str:
         """Return `front_bits`, with `auto` worked out."""
