@@ -41,10 +41,8 @@ class ReplicaClient(WholeModelClient):
             if not weights:
                 return {"stale": payload["base"]}
             for difference in unchain(payload):
-                version, weights = (
-                    version + 1,
-                    self.apply(weights, version, difference, shard.client),
-                )
+                weights = self.apply(weights, version, difference, shard.client)
+                version += 1
         state.stow("model", {"version": version, "weights": weights})
         return self.upload(weights, version, round_, shard, state)
 

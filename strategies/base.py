@@ -18,7 +18,7 @@ from fl_lightning.models.tensors import copy_of, layer_weights, share_equal, ten
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.wire.messages import from_record, request
-from fl_lightning.wire.payload import Payload, Tensors, WireError
+from fl_lightning.wire.payload import Payload, Tensors, WireError, plain_size
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
 
@@ -84,7 +84,7 @@ class FederatedStrategy(Strategy):
 
     def summarise(self, traffic: Traffic) -> dict[str, Any]:
         """Return the method's entries of summary.json."""
-        model = 4 * sum(tensor.numel() for tensor in self.weights.values())
+        model = plain_size(self.weights)
         # A FedAvg reply also holds a count and a loss.
         float32 = traffic.turns("downlink") * model + traffic.turns("uplink") * (model + 8)
         return {"saving": float32 / traffic.total()}

@@ -10,7 +10,7 @@ from fl_lightning.data.examples import Task
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import ThriftSettings
-from fl_lightning.wire.payload import Payload, Tensors, part
+from fl_lightning.wire.payload import Payload, Tensors, part, plain_size
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.statistics import statistic_names
 from fl_lightning.wire.thrift import ThriftCodec, changed, new_error
@@ -84,7 +84,7 @@ class Thrift(LedgerStrategy):
         key = Draw(self.config.seed, "downlink", ledger.version, lane).key
         data, decoded = self.down.encode(change, base, error, key)
         self.replicas[lane] = changed(base, decoded)
-        ledger.advance({"codes/model": data}, budget=4 * sum(t.numel() for t in base.values()))
+        ledger.advance({"codes/model": data}, budget=plain_size(base))
         return decoded
 
     def _halfway(self, name: str) -> Tensor:

@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from constriction import stream
 
 from fl_lightning.wire.payload import WireError, encode_count
 
@@ -26,16 +25,21 @@ class Coder(ABC):
     what the stream holds.
     """
 
+    def __init__(self) -> None:
+        import constriction  # here, so that a job without entropy coding never loads it
+
+        self._models, self._queue = constriction.stream.model, constriction.stream.queue
+
     @abstractmethod
     def _code(self, symbols: np.ndarray, model: Any) -> np.ndarray: ...
 
     def uniform(self, symbols: np.ndarray, alphabet: int) -> np.ndarray:
         """Code symbols below `alphabet`, at most 2^16, that are all equally likely."""
-        return self._code(symbols, stream.model.Uniform(alphabet))
+        return self._code(symbols, self._models.Uniform(alphabet))
 
     def weighted(self, symbols: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Code symbols whose odds are these integers."""
-        model = stream.model.Categorical(weights.astype(np.float64), perfect=False)
+        model = self._models.Categorical(weights.astype(np.float64), perfect=False)
         return self._code(symbols, model)
 
     def adaptive(self, symbols: np.ndarray, alphabet: int) -> np.ndarray:
@@ -59,7 +63,8 @@ class Coder(ABC):
 
 class Writer(Coder):
     def __init__(self) -> None:
-        self._encoder = stream.queue.RangeEncoder()
+        super().__init__()
+        self._encoder = self._queue.RangeEncoder()
 
     def _code(self, symbols: np.ndarray, model: Any) -> np.ndarray:
         self._encoder.encode(symbols.astype(np.int32, copy=False), model)
@@ -72,8 +77,9 @@ class Writer(Coder):
 
 class Reader(Coder):
     def __init__(self, data: bytes) -> None:
+        super().__init__()
         words = np.frombuffer(data + bytes(-len(data) % 4), ">u4")
-        self._decoder = stream.queue.RangeDecoder(words.astype(np.uint32))
+        self._decoder = self._queue.RangeDecoder(words.astype(np.uint32))
 
     def _code(self, symbols: np.ndarray, model: Any) -> np.ndarray:
         try:

@@ -72,6 +72,11 @@ def decode_plain(data: bytes, shape: Sequence[int], dtype: torch.dtype = torch.f
     return tensor.to(dtype).reshape(tuple(shape))
 
 
+def plain_size(tensors: Mapping[str, Tensor]) -> int:
+    """Return the bytes that `write_plain` makes of these tensors."""
+    return 4 * sum(tensor.numel() for tensor in tensors.values())
+
+
 def write_plain(tensors: Mapping[str, Tensor], names: Iterable[str] | None = None) -> Payload:
     """Return one uncompressed part for each tensor, or for each of `names`."""
     chosen = tensors if names is None else names
