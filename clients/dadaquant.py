@@ -5,14 +5,16 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 
-from clients.base import require_finite
-from clients.updates import UpdateClient
-from fl_lightning.data.batches import Shard
+from fl_lightning.data.batches import Shard, in_order
+from fl_lightning.data.items import classify
 from fl_lightning.models.tensors import assign
 from fl_lightning.settings.whole_model import DAdaQuantSettings
 from fl_lightning.wire.codecs import FixedWidth
 from fl_lightning.wire.payload import Payload, decode_count, encode_number, part, read_plain
 from fl_lightning.wire.state import ClientState
+
+from .base import require_finite
+from .updates import UpdateClient
 
 
 class DAdaQuantClient(UpdateClient):
@@ -28,9 +30,9 @@ class DAdaQuantClient(UpdateClient):
     def _loss(self, shard: Shard) -> float:
         self.model.eval()
         total, size = torch.zeros((), device=self.device), self.config.train.batch_size
-        for start in range(0, len(shard), size):
-            batch = shard.examples[start : start + size]
-            logits = self.model(shard.normalise(batch.images))
-            total += F.cross_entropy(logits, batch.labels, reduction="sum")
+        draw = shard.draw("received loss")
+        with draw.as_default(self.device):
+            for batch in in_order(shard.examples, shard.normalise, size, draw):
+                total += F.cross_entropy(*classify(self.model, batch), reduction="sum")
         require_finite([total])
         return float(total) / len(shard)

@@ -1,17 +1,13 @@
 """FedBiF's client: receive m-bit codes, train the round's active bits, upload only those."""
 
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from clients.base import require_finite
-from clients.virtual_bits import STORAGE, VirtualBits, fan_in_bound, first_magnitudes
-from clients.whole_model import Classifier, WholeModelClient
 from fl_lightning.data.batches import Shard
-from fl_lightning.models.tensors import assign, layer_weights
+from fl_lightning.models.tensors import bit_trained
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
 from fl_lightning.wire.codes import write_codes
@@ -25,26 +21,11 @@ from fl_lightning.wire.payload import (
 )
 from fl_lightning.wire.state import ClientState
 
+from .base import require_finite
+from .virtual_bits import STORAGE, VirtualBits, fan_in_bound, first_magnitudes
+from .whole_model import WholeModelClient
+
 REDRAWN_BOUND = 0.001
-
-
-class BitClassifier(Classifier):
-    """Trains quantized weights through their virtual bits, and the rest by plain SGD."""
-
-    def __init__(
-        self, model: nn.Module, settings: TrainSettings, round_: int, bits: list[VirtualBits]
-    ) -> None:
-        super().__init__(model, settings, round_)
-        self.bits = bits
-
-    def on_before_optimizer_step(self, optimizer: Any) -> None:
-        # Each takes its weight's gradient away, so the optimizer leaves that weight alone.
-        for virtual_bits in self.bits:
-            virtual_bits.step(self.lr, self.settings)
-
-    def on_train_end(self) -> None:
-        super().on_train_end()
-        self.bits = []
 
 
 class FedBiFClient(WholeModelClient):
@@ -52,7 +33,7 @@ class FedBiFClient(WholeModelClient):
         super().__init__(config, model, device)
         self.settings = cast(FedBiFSettings, config.method)
         self.storage = STORAGE[self.settings.virtual_dtype]
-        self.quantized = layer_weights(model, last=self.settings.quantize == "all")
+        self.quantized = bit_trained(model, last=self.settings.quantize == "all")
         self.plain = [name for name in self.tensors if name not in self.quantized]
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
@@ -71,7 +52,6 @@ class FedBiFClient(WholeModelClient):
         active = active_positions(round_, self.settings.bits, self.settings.active_bits)
         generator = shard.draw("virtual bits", round_).for_torch(self.device)
         magnitudes = {i: state.get(f"bit{i}") or self._drawn(i, generator) for i in active}
-        assign(self.tensors, read_plain(payload, self.tensors, self.plain))
         trained = {
             name: VirtualBits(
                 self.tensors[name],
@@ -84,8 +64,8 @@ class FedBiFClient(WholeModelClient):
         }
         del magnitudes
 
-        module = BitClassifier(self.model, self.config.train, round_, [*trained.values()])
-        reply = self.train(module, round_, shard)
+        plain = read_plain(payload, self.tensors, self.plain)
+        reply = self.train(plain, round_, shard, bits=[*trained.values()])
         require_finite(virtual for bits in trained.values() for virtual in bits.virtual.values())
 
         if self.settings.virtual == "inherit":

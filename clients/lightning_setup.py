@@ -1,36 +1,42 @@
 """Lightning, set up to train one short, silent stretch on one device, many times over."""
 
+import importlib
 import logging
 import signal
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import torch
 from lightning.fabric import Fabric
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from fl_lightning.data.batches import Batch
+from fl_lightning.data.items import Batch
+
+_PACKAGES = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+_LOGGERS = (*_PACKAGES, *(f"{package}.utilities.rank_zero" for package in _PACKAGES))
 
 
-class _StayOnDevice(SingleDeviceStrategy):
-    def teardown(self) -> None:
-        """Skip the move to the CPU after `fit`: the next client needs the model where it is."""
+@cache
+def _staying_on_device(package: str) -> Any:
+    """Return a strategy that skips the move to the CPU after `fit`: the next client comes soon."""
+    single = importlib.import_module(f"{package}.strategies").SingleDeviceStrategy
+    return type("StayOnDevice", (single,), {"teardown": lambda _: None})
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hold back Lightning's banners and tips, without changing what a user's own Trainer shows."""
-    names = ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero")
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
     for logger in levels:
         logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="lightning")
+            warnings.filterwarnings("ignore", module="(pytorch_)?lightning")
             yield
     finally:
         for logger, level in levels.items():
@@ -42,17 +48,27 @@ def fabric_on(device: torch.device) -> Fabric:
         return Fabric(accelerator=device.type, devices=1, plugins=[LightningEnvironment()])
 
 
-def fit(module: LightningModule, batches: Iterable[Batch], device: torch.device) -> None:
-    """Train on each batch once. A Trainer fits only once, so each call builds its own."""
+def fit(
+    module: LightningModule,
+    batches: Iterable[Batch],
+    device: torch.device,
+    package: str = "lightning.pytorch",
+    epochs: int = 1,
+    callbacks: Sequence[Any] = (),
+) -> None:
+    """A Trainer fits only once, so each call builds its own."""
+    environments = importlib.import_module(f"{package}.plugins.environments")
     on_interrupt = signal.getsignal(signal.SIGINT)
     with quietly():
-        trainer = Trainer(
+        trainer = importlib.import_module(package).Trainer(
             accelerator=device.type,
             devices=1,
-            strategy=_StayOnDevice(device),
+            strategy=_staying_on_device(package)(device),
             # Under SLURM, a Trainer would otherwise take the job's tasks for its own ranks.
-            plugins=[LightningEnvironment()],
-            max_epochs=1,
+            plugins=[environments.LightningEnvironment()],
+            max_epochs=epochs,
+            limit_val_batches=0,
+            callbacks=list(callbacks),
             barebones=True,
         )
         try:

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 
-from clients.whole_model import WholeModelClient
 from fl_lightning.data.batches import Shard
 from fl_lightning.models.build import build_model
 from fl_lightning.models.tensors import copy_of, tensors_of
@@ -17,6 +16,8 @@ from fl_lightning.wire.payload import (
     read_plain,
 )
 from fl_lightning.wire.state import ClientState
+
+from .whole_model import WholeModelClient
 
 
 class ReplicaClient(WholeModelClient):
@@ -48,9 +49,11 @@ class ReplicaClient(WholeModelClient):
 
     def _held(self, version: int, payload: Payload, shard: Shard, state: ClientState) -> Tensors:
         """Return that version of the model, or nothing if this client does not have it."""
+        held = state.get("model")
+        if held and held["version"] == version:
+            return dict(held["weights"])
         if version == 0:
             first = copy_of(tensors_of(build_model(self.config, shard.task)))
             agrees = decode_count(part(payload, "checksum")) == decode_count(checksum(first))
             return first if agrees else {}
-        held = state.get("model")
-        return held["weights"] if held and held["version"] == version else {}
+        return {}

@@ -2,13 +2,14 @@
 
 from typing import cast
 
-from clients.replica import ReplicaClient
-from clients.updates import UpdateClient
 from fl_lightning.data.batches import Shard
 from fl_lightning.settings.whole_model import SignSGDSettings
 from fl_lightning.wire.payload import Payload, Tensors
 from fl_lightning.wire.state import ClientState
 from fl_lightning.wire.votes import apply_vote
+
+from .replica import ReplicaClient
+from .updates import UpdateClient
 
 
 class SignSGDClient(ReplicaClient, UpdateClient):

@@ -11,11 +11,10 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from clients.base import Client, require_finite
-from clients.lightning_setup import fabric_on, quietly
 from fl_lightning.data.batches import Batches, Shard
+from fl_lightning.data.items import inputs_of, label_key
 from fl_lightning.models.optimizer import momentum_of, set_lr, sgd
-from fl_lightning.models.split import halves, narrowed
+from fl_lightning.models.split import halves, narrowed, width_last
 from fl_lightning.models.tensors import assign, tensors_of, trained_names
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
@@ -31,6 +30,9 @@ from fl_lightning.wire.payload import (
     encode_plain,
 )
 from fl_lightning.wire.state import ClientState
+
+from .base import Client, require_finite
+from .lightning_setup import fabric_on, quietly
 
 
 class Front(LightningModule):
@@ -66,13 +68,15 @@ class SplitClient(Client):
         self.group_of = Links(config).group_of
         self.fabric = fabric_on(device)
         self.codec = at_width(self.settings.activation_bits, self.settings.entropy)
-        front, _ = halves(model, int(config.model.cut))
+        front, _ = halves(model)
         front_codec = at_width(self.settings.front_width(), self.settings.entropy)
         self.fronts = Fronts(front_codec, trained_names(front))
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
-        live: _Live = state.live or self._revive(shard, state)
         opens_round = "gradients" not in payload
+        if not opens_round and state.get("step") is None:  # restarted in the middle of a round
+            return {"stale": b""}
+        live: _Live = state.live or self._revive(shard, state)
         if opens_round or live.batches is None:
             count = self.settings.examples(self.group_of[shard.client], len(shard))
             live.batches = Batches(shard, round_, self.config.train.local_epochs, count)
@@ -102,14 +106,15 @@ class SplitClient(Client):
         return reply
 
     def _forward(self, live: _Live, round_: int, shard: Shard, step: int) -> tuple[Tensor, Payload]:
-        inputs, labels = cast(Batches, live.batches)[step]
+        batch = cast(Batches, live.batches)[step]
+        (inputs,), labels = inputs_of(batch)[0], batch[label_key(batch)]
         with shard.draw("dropout", round_, step).as_default(self.device):
             activations = live.front(inputs)
         require_finite([activations])
         kept = self.settings.kept(self.group_of[shard.client], activations[0].numel())
         generator = shard.draw("activations", round_, step).for_torch(self.device)
         return write_batch(
-            activations, labels, len(shard.task.classes), kept, self.codec, generator
+            width_last(activations), labels, len(shard.task.classes), kept, self.codec, generator
         )
 
     def _backward(self, data: bytes, live: _Live, round_: int, shard: Shard, step: int) -> None:
@@ -120,12 +125,14 @@ class SplitClient(Client):
             sent, _ = self._forward(live, round_, shard, step)
             for buffer, before in statistics:
                 buffer.data.copy_(before)
-        self.fabric.backward(sent, self.codec.decode(data, sent.shape).to(self.device))
+        gradients = self.codec.decode(data, sent.shape).to(self.device)
+        if sent.requires_grad:  # or the whole front is frozen
+            self.fabric.backward(sent, gradients)
         live.optimizer.step()
         live.optimizer.zero_grad()
 
     def _revive(self, shard: Shard, state: ClientState) -> _Live:
-        front, _ = halves(self.model, int(self.config.model.cut))
+        front, _ = halves(self.model)
         layers = narrowed(front, self.settings.width(self.group_of[shard.client])).train()
         module = Front(layers, self.config.train)
         optimizer = module.configure_optimizers()

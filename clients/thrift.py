@@ -5,16 +5,16 @@ from typing import cast
 import torch
 from torch import nn
 
-from clients.replica import ReplicaClient
-from clients.whole_model import Classifier
 from fl_lightning.data.batches import Shard
-from fl_lightning.models.tensors import assign, copy_of
+from fl_lightning.models.tensors import copy_of
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import ThriftSettings
 from fl_lightning.wire.payload import Payload, Tensors, part
 from fl_lightning.wire.state import ClientState
 from fl_lightning.wire.thrift import ThriftCodec, changed, new_error
+
+from .replica import ReplicaClient
 
 
 class ThriftClient(ReplicaClient):
@@ -30,8 +30,7 @@ class ThriftClient(ReplicaClient):
     def upload(
         self, received: Tensors, version: int, round_: int, shard: Shard, state: ClientState
     ) -> Payload:
-        assign(self.tensors, received)
-        reply = self.train(Classifier(self.model, self.config.train, round_), round_, shard)
+        reply = self.train(received, round_, shard)
         change = {name: t.sub_(received[name]) for name, t in copy_of(self.tensors).items()}
         # With the version in the key, the server cannot read a change to the wrong model.
         error, key = state.get("error") or {}, shard.draw("uplink", round_, version).key

@@ -5,15 +5,16 @@ from typing import cast
 import torch
 from torch import nn
 
-from clients.whole_model import Classifier, WholeModelClient
 from fl_lightning.data.batches import Shard
-from fl_lightning.models.tensors import assign, trained_names
+from fl_lightning.models.tensors import trained_names
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import UpdateSettings
 from fl_lightning.wire.codecs import Codec, method_codec
 from fl_lightning.wire.feedback import encode_keeping_error
 from fl_lightning.wire.payload import Payload, Tensors, read_plain, write_plain
 from fl_lightning.wire.state import ClientState
+
+from .whole_model import WholeModelClient
 
 
 class UpdateClient(WholeModelClient):
@@ -35,8 +36,7 @@ class UpdateClient(WholeModelClient):
     ) -> Payload:
         """Train from `received`, and encode the update with `codec` or else the method's own."""
         codec = codec or method_codec(self.config)
-        assign(self.tensors, received)
-        reply = self.train(Classifier(self.model, self.config.train, round_), round_, shard)
+        reply = self.train(received, round_, shard)
         generator = shard.draw("uplink", round_).for_torch(self.device)
         feedback = cast(UpdateSettings, self.config.method).error_feedback
         residuals = dict(state.get("residuals") or {})
@@ -49,7 +49,9 @@ class UpdateClient(WholeModelClient):
                 data, residual = encode_keeping_error(codec, update.contiguous(), generator)
                 residuals[name] = residual.cpu()
             else:
-                data = codec.encode(update, generator)
+                data = codec.encode(update.contiguous(), generator)
+            if not isinstance(data, bytes):
+                raise TypeError(f"a codec's encode must return bytes, not {type(data).__name__}")
             reply[f"codes/{name}"] = data
         if feedback:
             state.stow("residuals", residuals)

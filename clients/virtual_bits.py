@@ -92,7 +92,7 @@ class VirtualBits:
         if self.weight.grad is None:
             return
         for position, stored in self.virtual.items():
-            virtual, change = stored.float(), self.weight.grad
+            virtual, change = stored.float(), self.weight.grad.to_dense()
             if settings.weight_decay:
                 change = change.add(virtual, alpha=settings.weight_decay / self._storage.scale)
             if settings.momentum:
@@ -103,6 +103,22 @@ class VirtualBits:
             self.virtual[position] = self._storage.store(virtual, self._generator)
         self.weight.grad = None
         self._write_weight()
+
+    @torch.no_grad()
+    def lend(self) -> None:
+        """Put the highest virtual bits in the weight's place, for any optimizer to step on."""
+        self.weight.copy_(self._highest())
+
+    @torch.no_grad()
+    def take_back(self) -> None:
+        """Move every position's virtual bits as the optimizer has moved those that were lent."""
+        change = (self.weight - self._highest()).mul_(self._storage.scale)
+        for position, stored in self.virtual.items():
+            self.virtual[position] = self._storage.store(stored.float() + change, self._generator)
+        self._write_weight()
+
+    def _highest(self) -> Tensor:
+        return self.virtual[self._active[-1]].float() / self._storage.scale
 
     @torch.no_grad()
     def _write_weight(self) -> None:

@@ -1,56 +1,90 @@
 """Clients that train the whole model for a round, under a Lightning Trainer."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from clients.base import Client, require_finite
-from clients.lightning_setup import fit
-from fl_lightning.data.batches import Batch, Batches, Shard
+from fl_lightning.data.batches import Batches, Shard
+from fl_lightning.data.items import Batch, classify
 from fl_lightning.models.optimizer import sgd
-from fl_lightning.models.tensors import tensors_of
+from fl_lightning.models.own import lightning_package
+from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
-from fl_lightning.wire.payload import Payload, encode_count, encode_number
+from fl_lightning.wire.payload import Payload, Tensors, encode_count, encode_number
+
+from .base import Client, require_finite
+from .lightning_setup import fit
+from .own_training import fit_own
+from .virtual_bits import VirtualBits
 
 
 class Classifier(LightningModule):
     """One round of SGD on cross-entropy. The optimizer starts afresh."""
 
-    def __init__(self, model: nn.Module, settings: TrainSettings, round_: int) -> None:
+    def __init__(
+        self, model: nn.Module, settings: TrainSettings, round_: int, bits: Sequence[VirtualBits]
+    ) -> None:
         super().__init__()
-        self.model, self.settings = model, settings
+        self.model, self.settings, self.bits = model, settings, bits
         self.lr = settings.lr * settings.lr_factor(round_)
         # Summed on the device: `self.log` costs more than a small model's whole step.
         self.loss_sum: Tensor | float = 0.0
 
     def training_step(self, batch: Batch) -> Tensor:
-        inputs, labels = batch
-        loss = F.cross_entropy(self.model(inputs), labels)
+        logits, labels = classify(self.model, batch)
+        loss = F.cross_entropy(logits, labels)
         self.loss_sum = self.loss_sum + loss.detach() * len(labels)
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return sgd(self.model.parameters(), self.lr, self.settings)
 
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        # Each takes its weight's gradient away, so the optimizer leaves that weight alone.
+        for virtual_bits in self.bits:
+            virtual_bits.step(self.lr, self.settings)
+
     def on_train_end(self) -> None:
         """Let go of all that is large: a module and its Trainer wait for the cycle collector."""
         for optimizer in self.trainer.optimizers:
             optimizer.state.clear()
         self.model.zero_grad()
+        self.bits = ()
 
 
 class WholeModelClient(Client):
+    """`tensors` are the model's own parameters and buffers by name, less the frozen ones."""
+
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         super().__init__(config, model, device)
         self.tensors = tensors_of(model)
+        self._frozen = {n: p for n, p in model.named_parameters() if not p.requires_grad}
 
-    def train(self, module: Classifier, round_: int, shard: Shard) -> Payload:
-        """Train `self.model` in place; return the example count and mean loss that open a reply."""
-        epochs = self.config.train.local_epochs
-        with shard.draw("dropout", round_).as_default(self.device):
-            fit(module, Batches(shard, round_, epochs), self.device)
-        loss = torch.as_tensor(module.loss_sum) / (epochs * len(shard))
+    def train(
+        self, weights: Tensors, round_: int, shard: Shard, *, bits: Sequence[VirtualBits] = ()
+    ) -> Payload:
+        """Train `tensors`, starting from `weights`. Return the count and loss that open a reply.
+
+        A weight that has `bits` is trained through them.
+        """
+        assign(self.tensors, weights)
+        settings, versions = self.config.train, {n: p._version for n, p in self._frozen.items()}
+        batches = Batches(shard, round_, settings.local_epochs)
+        with shard.draw("dropout", round_).as_every_default(self.device):
+            if package := lightning_package(self.model):
+                factor = settings.lr_factor(round_)
+                total = fit_own(self.model, package, batches, self.device, factor, bits)
+            else:
+                fit(module := Classifier(self.model, settings, round_, bits), batches, self.device)
+                total = module.loss_sum
+        for name, parameter in self._frozen.items():
+            if parameter._version != versions[name]:
+                raise RuntimeError(f"{name} was frozen, and so is never sent, but it has changed")
+        loss = torch.as_tensor(total) / (settings.local_epochs * len(shard))
         require_finite([loss, *self.tensors.values()])
         return {"examples": encode_count(len(shard)), "loss": encode_number(float(loss))}

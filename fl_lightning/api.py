@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fl_lightning.errors import InputError
 from fl_lightning.runs.folder import Result, RunFolder
+from fl_lightning.runs.loggers import Loggers
 from fl_lightning.runs.observer import Observer
 from fl_lightning.runs.reopening import reopen_config
 from fl_lightning.settings.reader import DEFAULT_CONFIG, read_config
@@ -16,6 +18,10 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
+    model: Any = None,
+    data: Any = None,
+    method: Any = None,
+    loggers: Any = (),
 ) -> Result:
     """Train one job and return its result.
 
@@ -23,39 +29,61 @@ def run(
         config: A TOML file, or the name of a shipped config.
         overrides: Settings by their dotted names, such as ``{"train.rounds": 20}``.
         out: The run folder to create. By default, a new one under ``runs/``.
+        model: An ``nn.Module``, or a class or function that makes one. It is copied, not trained.
+        data: ``(train, test)``, one ``Dataset``, or a function that returns either. ``train`` may
+            be a list with a ``Dataset`` for each client.
+        method: A ``Codec``, as a class or an instance, or a ``Method``.
+        loggers: Lightning loggers for each round's metrics, or ``"tensorboard"``.
 
     Raises:
         InputError: A setting, the data or the folder cannot be used.
         RunError: Training started and failed.
     """
-    resolved = read_config(config, overrides)
-    folder = RunFolder.vacant(out, Path(config).stem, resolved)
+    resolved = read_config(config, _with_own(overrides, model=model, data=data, method=method))
+    folder, listeners = RunFolder.vacant(out, Path(config).stem, resolved), Loggers(loggers)
 
     from fl_lightning.runs.runner import train
 
-    return train(resolved, folder, Observer())
+    return train(resolved, folder, Observer(), loggers=listeners)
 
 
-def resume(folder: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Result:
+def resume(
+    folder: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    method: Any = None,
+    loggers: Any = (),
+) -> Result:
     """Go on with a stopped run, to the result that it would have had. Raises as `run` does.
 
     Args:
         folder: The run's folder.
-        overrides: Any of ``engine.*``, ``data.root``, ``train.round_timeout`` and a larger
-            ``train.rounds``.
+        overrides: Any of ``engine.*``, ``data.root``, ``train.round_timeout``,
+            ``train.min_replies`` and a larger ``train.rounds``.
+        model: The object that `run` was given, if any; `data` and `method` likewise.
+        loggers: As for `run`.
     """
-    return resume_observed(folder, overrides or {}, Observer())
+    overrides = _with_own(overrides, model=model, data=data, method=method)
+    return resume_observed(folder, overrides, Observer(), Loggers(loggers))
+
+
+def _with_own(overrides: Mapping[str, Any] | None, **own: Any) -> dict[str, Any]:
+    return {**(overrides or {}), **{f"{t}.name": it for t, it in own.items() if it is not None}}
 
 
 def resume_observed(
-    path: str | os.PathLike[str], overrides: Mapping[str, Any], observer: Observer
+    path: str | os.PathLike[str], overrides: Mapping[str, Any], observer: Observer, loggers: Loggers
 ) -> Result:
     folder = RunFolder.existing(path)
     with folder.locked():
         config, summary = reopen_config(folder, overrides, may_extend=True), folder.read_summary()
         if summary.get("status") == "finished" and summary["rounds"] == config.train.rounds:
             return folder.result()
+        if summary.get("resumable") is False:
+            raise InputError(f"the run in {path} cannot go on: Flower's nodes held its clients")
 
         from fl_lightning.runs.runner import train
 
-        return train(config, folder, observer)
+        return train(config, folder, observer, loggers=loggers)

@@ -5,6 +5,7 @@ order, and a checkpoint holds no random state.
 """
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,3 +50,23 @@ class Draw:
         finally:
             for generator, state in zip(generators, saved, strict=True):
                 generator.set_state(state)
+
+    @contextmanager
+    def as_every_default(self, device: torch.device | None = None) -> Iterator[None]:
+        """Stand in for Python's and NumPy's too, which a user's code may draw from."""
+        pythons, numpys = random.getstate(), np.random.get_state()
+        random.seed(self.key)
+        np.random.seed(divmod(self.key, 2**32))
+        try:
+            with self.as_default(device):
+                yield
+        finally:
+            random.setstate(pythons)
+            np.random.set_state(numpys)
+
+
+def default_states() -> tuple[object, ...]:
+    """Return something that changes with each draw from a global generator of the CPU."""
+    _, keys, position, *_ = np.random.get_state()
+    torchs = torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), np.asarray(keys).tobytes(), position, torchs

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fl_lightning.wire.payload import Payload, Tensors, decode_count, decode_number, part
-from strategies.base import Metrics, Replies, reading
+
+from .base import Metrics, Replies, reading
 
 
 class WeightedMean:

@@ -14,8 +14,9 @@ from fl_lightning.wire.codecs import Codec, FixedWidth
 from fl_lightning.wire.packing import MAX_BITS
 from fl_lightning.wire.payload import Payload, Tensors, decode_number, encode_count, part
 from fl_lightning.wire.roster import Roster
-from strategies.base import Metrics, Replies
-from strategies.updates import QuantizedUpdates
+
+from .base import Metrics, Replies
+from .updates import QuantizedUpdates
 
 
 def client_bit_widths(sizes: Sequence[int], mean_width: int) -> list[int]:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from flwr.serverapp import Grid
 
 from fl_lightning.wire.payload import Payload
-from strategies.base import FederatedStrategy, Replies
+
+from .base import FederatedStrategy, Replies
 
 
 class DifferenceStrategy(FederatedStrategy):

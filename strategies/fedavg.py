@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from fl_lightning.wire.payload import Payload, read_plain, write_plain
-from strategies.averaging import average_replies
-from strategies.base import FederatedStrategy, Metrics, Replies
+
+from .averaging import average_replies
+from .base import FederatedStrategy, Metrics, Replies
 
 
 class FedAvg(FederatedStrategy):

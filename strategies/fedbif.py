@@ -3,13 +3,14 @@
 w = frozen + α · Σ_i 2^i · Σ_k p_k · bit_(k,i), over the round's active positions i.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from torch import nn
 
 from fl_lightning.data.examples import Task
-from fl_lightning.models.tensors import layer_weights, share_equal
+from fl_lightning.models.tensors import bit_trained, share_equal
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
@@ -26,9 +27,12 @@ from fl_lightning.wire.payload import (
 )
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
-from strategies.averaging import average_replies
-from strategies.base import Metrics, Replies
-from strategies.differences import DifferenceStrategy
+
+from .averaging import average_replies
+from .base import Metrics, Replies
+from .differences import DifferenceStrategy
+
+log = logging.getLogger("fl_lightning")
 
 
 class FedBiF(DifferenceStrategy):
@@ -37,7 +41,9 @@ class FedBiF(DifferenceStrategy):
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
         self.settings = cast(FedBiFSettings, config.method)
-        self.quantized = layer_weights(model, last=self.settings.quantize == "all")
+        self.quantized = bit_trained(model, last=self.settings.quantize == "all")
+        if not self.quantized:
+            log.warning("FedBiF has no weight to quantize here; method.quantize=all adds the last")
         self.plain = [name for name in self.weights if name not in self.quantized]
         self.sent: dict[str, CodedTensor] = {}
         self.last_codes: Tensors = {}

@@ -17,9 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fl_lightning.models.split import as_input, width_last
 from fl_lightning.settings.split import HeteroSFLSettings
-from strategies.split import JoinedBatch, SplitLearning
-from strategies.split_losses import (
+
+from .split import JoinedBatch, SplitLearning
+from .split_losses import (
     calibrated_loss,
     distillation,
     distillation_over,
@@ -61,7 +63,7 @@ class HeteroSFL(SplitLearning):
             if rows.start < len(batch.labels):
                 # A narrower width is a slice of what arrived, so it costs no traffic.
                 held = torch.arange(self.widths[-1], device=self.device) < width
-                inputs = batch.activations[rows.start :] * held[:, None, None]
+                inputs = as_input(width_last(batch.activations[rows.start :]) * held)
                 logits[width] = self.back(inputs, width)
         rare = {width: self.rare_classes(width) for width in list(logits)[1:]}
         return shared_losses(logits, batch, rare, cast(HeteroSFLSettings, self.settings))

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from fl_lightning.wire.chains import chain
 from fl_lightning.wire.payload import Payload, Tensors, checksum, encode_count, size_of, write_plain
-from strategies.base import Replies
-from strategies.differences import DifferenceStrategy
+
+from .base import Replies
+from .differences import DifferenceStrategy
 
 UNKNOWN = -1
 
@@ -16,6 +17,8 @@ UNKNOWN = -1
 @dataclass
 class Ledger:
     """Every client starts with version 0, which it rebuilds from the seed and checks.
+
+    A pretrained model is not of the seed's making, and so is sent.
 
     A payload is one of: ``base``, the version that the client must hold, with the differences from
     there to the current one; or ``version``, with the whole model.
@@ -28,6 +31,7 @@ class Ledger:
     held: dict[int, int] = field(default_factory=dict)
     checks_models: bool = False
     """Whether a whole model, too, comes with its ``checksum``."""
+    is_pretrained: bool = False
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
@@ -45,7 +49,7 @@ class Ledger:
         whole: Payload = {}
         payloads = {}
         for client in clients:
-            base = self.held.get(client, 0)
+            base = self.held.get(client, UNKNOWN if self.is_pretrained else 0)
             if base < oldest:
                 whole = whole or self._whole(weights)
                 payloads[client] = whole

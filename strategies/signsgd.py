@@ -7,21 +7,23 @@ from typing import Any, cast
 from torch import nn
 
 from fl_lightning.data.examples import Task
+from fl_lightning.models.build import is_pretrained
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import SignSGDSettings
 from fl_lightning.wire.payload import Payload, Tensors
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.votes import apply_vote, write_vote
-from strategies.averaging import average_replies
-from strategies.base import Metrics, Replies
-from strategies.ledger import Ledger, LedgerStrategy
-from strategies.updates import CompressedUpdates
+
+from .averaging import average_replies
+from .base import Metrics, Replies
+from .ledger import Ledger, LedgerStrategy
+from .updates import CompressedUpdates
 
 
 class SignSGD(LedgerStrategy, CompressedUpdates):
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
-        self.ledger = Ledger()
+        self.ledger = Ledger(is_pretrained=is_pretrained(config, task, model))
 
     def ledger_of(self, client: int) -> Ledger:
         return self.ledger

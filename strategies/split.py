@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fl_lightning.data.examples import Task
 from fl_lightning.errors import RunError
-from fl_lightning.models.split import ENCODER, halves, output_shape
+from fl_lightning.models.split import ENCODER, as_input, halves, output_shape
 from fl_lightning.models.tensors import assign, copy_of, tensors_of, trained_names
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
@@ -35,11 +35,12 @@ from fl_lightning.wire.payload import (
 )
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
-from strategies.averaging import WeightedMean
-from strategies.base import FederatedStrategy, Metrics, Replies, reading
-from strategies.split_back import Back
-from strategies.split_losses import calibrated_loss, calibration_offsets
-from strategies.split_reductions import reductions
+
+from .averaging import WeightedMean
+from .base import FederatedStrategy, Metrics, Replies, reading
+from .split_back import Back
+from .split_losses import calibrated_loss, calibration_offsets
+from .split_reductions import reductions
 
 
 @dataclass(frozen=True)
@@ -47,17 +48,12 @@ class JoinedBatch:
     """One step's examples from all clients, those of narrower clients first."""
 
     activations: Tensor
-    """count × channels × height × width, with zeros in the channels that a client lacks."""
+    """As the back takes them, with zeros in the channels that a client lacks."""
     labels: Tensor
     offsets: Tensor
     """Of logit calibration, for each example and class."""
     rows: dict[int, slice]
     """The examples of the clients of each width. A width may have none."""
-
-
-def _by_filter(front: Tensors) -> Tensors:
-    filters = {f"{ENCODER}[{i}]": values for i, values in enumerate(front.get(ENCODER, ()))}
-    return {name: tensor for name, tensor in front.items() if name != ENCODER} | filters
 
 
 class SplitLearning(FederatedStrategy):
@@ -66,10 +62,11 @@ class SplitLearning(FederatedStrategy):
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
         self.settings = cast(SplitSettings, config.method)
-        front, back = halves(model, int(config.model.cut))
+        front, back = halves(model)
         self.weights = copy_of(tensors_of(front))
-        height, width, widest = output_shape(front, task)
-        self._area = height, width
+        *self._area, widest = output_shape(front, task)
+        self._encoder = ENCODER if self.settings.widths() else ""
+        self._channels = len(back.get_parameter("decoder.weight")) if self._encoder else widest
         self.widths = self.settings.widths() or [widest]
         self.back = Back(config, back, self.widths)
         self.device = self.back.device
@@ -90,6 +87,8 @@ class SplitLearning(FederatedStrategy):
         while payloads:
             batches = {}
             for client, reply in self.exchange(round_, grid, payloads):
+                if "stale" in reply:  # it has restarted, and joins the next round
+                    continue
                 if step < len(batch_sizes[client]):
                     batches[client] = self._read(client, reply, batch_sizes[client][step])
                 else:
@@ -118,8 +117,8 @@ class SplitLearning(FederatedStrategy):
         for client, payload in replies:
             with reading(client):
                 front = self.fronts.read(payload, self._front(self.width_of[client]), add=True)
-            mean.add(_by_filter(front), sum(self._batch_sizes(client)))
-        parts = _by_filter(self.weights)  # views, so that assigning to them changes the front
+            mean.add(self._by_filter(front), sum(self._batch_sizes(client)))
+        parts = self._by_filter(self.weights)  # views, so that assigning to them changes the front
         assign(parts, mean.result(parts))
         return {}
 
@@ -166,7 +165,7 @@ class SplitLearning(FederatedStrategy):
             rows[width] = slice(start, count)
         counts = torch.cat(class_counts).to(self.device)
         return JoinedBatch(
-            torch.cat(parts).permute(0, 3, 1, 2),
+            as_input(torch.cat(parts)),
             torch.cat(labels),
             calibration_offsets(counts, self.settings.tau, self.settings.count_floor),
             rows,
@@ -189,23 +188,26 @@ class SplitLearning(FederatedStrategy):
         return epoch * train.local_epochs
 
     def _front(self, width: int) -> Tensors:
-        return {n: t[:width] if n == ENCODER else t for n, t in self.weights.items()}
+        return {n: t[:width] if n == self._encoder else t for n, t in self.weights.items()}
+
+    def _by_filter(self, front: Tensors) -> Tensors:
+        filters = {f"{ENCODER}[{i}]": row for i, row in enumerate(front.get(self._encoder, ()))}
+        return {name: tensor for name, tensor in front.items() if name != self._encoder} | filters
 
     def models(self) -> dict[str, Tensors]:
         """Return the joined model at each width. A narrow one has zeros for its missing filters."""
         models = {}
         for width in self.widths:
             models[width] = copy_of(self.weights | self.back.tensors(width))
-            if ENCODER in self.weights:
+            if self._encoder:
                 models[width][ENCODER][width:] = 0
         named = {f"_width_{width}": models[width] for width in self.settings.widths()}
         return {"": models[self.widths[-1]], **named}
 
     def summarise(self, traffic: Traffic) -> dict[str, Any]:
-        front = sum(t.numel() for name, t in self.weights.items() if name != ENCODER)
-        return reductions(
-            self.config, self.task, self.roster, traffic, front, math.prod(self._area)
-        )
+        front = sum(t.numel() for name, t in self.weights.items() if name != self._encoder)
+        shape = (*self._area, self._channels)
+        return reductions(self.config, self.task, self.roster, traffic, front, shape)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"back": self.back.state(), "counts": self.counts}

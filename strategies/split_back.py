@@ -19,11 +19,13 @@ class Back:
 
     def __init__(self, config: Config, layers: nn.Sequential, widths: Sequence[int]) -> None:
         self._settings, self.device = config.train, own_device(config.engine)
-        place(layers, self.device)
+        place(layers, self.device, config.model)
+        self._row_major = config.model.is_own
         self._backs = nn.ModuleDict({str(width): with_own_norms(layers) for width in widths})
         self._optimizer = sgd(self._backs.train().parameters(), 0.0, config.train)
 
     def __call__(self, activations: Tensor, width: int) -> Tensor:
+        activations = activations.contiguous() if self._row_major else activations
         return cast(Tensor, self._backs[str(width)](activations))
 
     def step(self, loss: Tensor, round_: int) -> None:

@@ -1,6 +1,7 @@
 """How much less a split run sent than plain `sfl` would have, for the same clients and rounds."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
 from typing import Any, cast
 
 from fl_lightning.data.examples import Task
@@ -13,11 +14,16 @@ from fl_lightning.wire.traffic import Traffic
 
 
 def reductions(
-    config: Config, task: Task, roster: Roster, traffic: Traffic, front_values: int, area: int
+    config: Config,
+    task: Task,
+    roster: Roster,
+    traffic: Traffic,
+    front_values: int,
+    shape: Sequence[int],
 ) -> dict[str, Any]:
-    """`front_values` is the size of a front without a bottleneck, `area` that of a channel."""
-    channels = config.model.cuts()[int(config.model.cut)]
-    example_bytes, label_bytes = 4 * area * channels, label_type(len(task.classes)).itemsize
+    """`front_values` is the size of a front without a bottleneck, `shape` that of its output."""
+    channels = shape[-1]
+    example_bytes, label_bytes = 4 * math.prod(shape), label_type(len(task.classes)).itemsize
 
     def examples(clients: Collection[int]) -> int:
         epochs = config.train.local_epochs

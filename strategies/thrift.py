@@ -7,6 +7,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from fl_lightning.data.examples import Task
+from fl_lightning.models.build import is_pretrained
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import ThriftSettings
@@ -14,9 +15,10 @@ from fl_lightning.wire.payload import Payload, Tensors, part, plain_size
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.statistics import statistic_names
 from fl_lightning.wire.thrift import ThriftCodec, changed, new_error
-from strategies.averaging import average_replies
-from strategies.base import Metrics, Replies
-from strategies.ledger import Ledger, LedgerStrategy
+
+from .averaging import average_replies
+from .base import Metrics, Replies
+from .ledger import Ledger, LedgerStrategy
 
 
 class Thrift(LedgerStrategy):
@@ -38,7 +40,8 @@ class Thrift(LedgerStrategy):
         lanes = min(self.settings.lanes, config.data.clients)
         self.target = self.weights
         self.replicas = [self.weights] * lanes
-        self.ledgers = [Ledger(checks_models=True) for _ in range(lanes)]
+        pretrained = is_pretrained(config, task, model)
+        self.ledgers = [Ledger(checks_models=True, is_pretrained=pretrained) for _ in range(lanes)]
 
     def ledger_of(self, client: int) -> Ledger:
         return self.ledgers[self.settings.lane(client)]

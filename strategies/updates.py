@@ -12,8 +12,9 @@ from fl_lightning.settings.config import Config
 from fl_lightning.wire.codecs import Codec, Quantizer, method_codec
 from fl_lightning.wire.payload import Payload, Tensors, part, read_plain, write_plain
 from fl_lightning.wire.roster import Roster
-from strategies.averaging import average_replies
-from strategies.base import FederatedStrategy, Metrics, Replies
+
+from .averaging import average_replies
+from .base import FederatedStrategy, Metrics, Replies
 
 
 class CompressedUpdates(FederatedStrategy):
@@ -33,7 +34,8 @@ class CompressedUpdates(FederatedStrategy):
     def decode(self, client: int, payload: Payload) -> Tensors:
         codec, tensors = self.codec(client), read_plain(payload, self.weights, self.plain)
         for name in self.trained:
-            tensors[name] = codec.decode(part(payload, f"codes/{name}"), self.weights[name].shape)
+            shape = self.weights[name].shape
+            tensors[name] = codec.decode(part(payload, f"codes/{name}"), shape).reshape(shape)
         return tensors
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:

@@ -17,7 +17,9 @@ from tests.jobs import small_run
 
 # Forked from a server that has imported torch, so that a process starts in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.processes", "clients.fedbif", "clients.split"])
+_CONTEXT.set_forkserver_preload(
+    ["tests.processes", *(f"fl_lightning._halves.clients.{name}" for name in ("fedbif", "split"))]
+)
 
 
 def in_a_process(function, *arguments):

@@ -23,17 +23,19 @@ def evaluate(folder: RunFolder, config: Config) -> dict[str, Any]:
     federation = load_federation(config)
     folder.require_same_data(federation.fingerprint())
     training = Training(LocalEngine(Job(config, federation)))
+    folder.require_same_model(training.model_fingerprint)
     models = read_models(folder, training.strategy.models())
     scores = training.test(models)
 
     model, device = build_model(config, federation.task), own_device(config.engine)
     assign(tensors_of(model), models[""])
-    place(model.requires_grad_(False), device)
+    place(model.requires_grad_(False), device, config.model)
     torch.set_num_threads(usable_cpus())  # nothing from here on has to match the run to the bit
     test = federation.held_out["test"].to(device)
+    normalise = Normalise(federation.task, device, row_major=config.model.is_own)
     return {
         **{f"accuracy{suffix}": score.accuracy for suffix, score in scores.items()},
         "loss": scores[""].loss,
         "sparsity": training.strategy.sparsity(models[""], config.train.rounds),
-        "lipschitz": lipschitz_constant(model, test, Normalise(federation.task, device)),
+        "lipschitz": lipschitz_constant(model, test, normalise),
     }

@@ -1,22 +1,31 @@
 """The Lipschitz constant of a classifier, as the FedBiF paper's appendix defines it."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fl_lightning.data.batches import Normalise
+from fl_lightning.data.batches import Normalise, in_order
 from fl_lightning.data.examples import Examples
+from fl_lightning.data.items import classify, inputs_of
+from fl_lightning.seeding import Draw
 
 
 def lipschitz_constant(
     model: nn.Module, examples: Examples, normalise: Normalise, batch_size: int = 64
-) -> float:
-    """Return max ‖∂p_y/∂x‖₂ over the examples, for pixels x from 0 to 1 and the true class y."""
+) -> float | None:
+    """Return max ‖∂p_y/∂x‖₂ over the examples, for the true class y. None unless x is of floats.
+
+    x is a user's input as it is, or else pixels from 0 to 1.
+    """
     model.eval()  # each output then depends on its own example alone, so one pass serves a batch
     largest = []
-    for start in range(0, len(examples), batch_size):
-        batch = examples[start : start + batch_size]
-        stored = batch.images.float().requires_grad_()
-        probabilities = model(normalise(stored)).softmax(1).gather(1, batch.labels[:, None])
-        (gradient,) = torch.autograd.grad(probabilities.sum(), stored)
-        largest.append(gradient.flatten(1).norm(dim=1).max())
-    return 255 * float(torch.stack(largest).max())
+    for batch in in_order(examples, normalise, batch_size, Draw(0, "lipschitz")):
+        inputs = next(iter(inputs_of(batch)[0]), None)
+        if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
+            return None
+        inputs.requires_grad_()
+        logits, labels = classify(model, batch)
+        (gradient,) = torch.autograd.grad(
+            logits.softmax(1).gather(1, labels[:, None]).sum(), inputs
+        )
+        largest.append(normalise.by_pixel(gradient).reshape(len(labels), -1).norm(dim=1).max())
+    return float(torch.stack(largest).max())

@@ -1,20 +1,19 @@
 """The commands. Each checks its input before it imports torch."""
 
 import json
-import logging
-import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
-import click
 import typer
 
 import fl_lightning
 from fl_lightning.api import resume_observed
 from fl_lightning.cli import listing
+from fl_lightning.cli.exits import run_command
 from fl_lightning.cli.progress import print_result, show_progress
-from fl_lightning.errors import InputError, RunError
+from fl_lightning.errors import InputError
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.loggers import TENSORBOARD, Loggers
 from fl_lightning.runs.reopening import reopen_config
 from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config
 
@@ -28,6 +27,9 @@ app = typer.Typer(
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", hidden=True)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", hidden=True)]
+Tensorboard = Annotated[
+    bool, typer.Option("--tensorboard", help="Also log each round to DIR/tensorboard.")
+]
 
 
 @app.callback(invoke_without_command=True)
@@ -56,6 +58,7 @@ def run(
         bool,
         typer.Option("--dry-run", help="Fetch the data, print the job and its clients, and stop."),
     ] = False,
+    tensorboard: Tensorboard = False,
 ) -> None:
     """Train one job.
 
@@ -70,6 +73,7 @@ def run(
     source = words.pop(0) if names_config else DEFAULT_CONFIG
     config = read_config(source, parse_overrides(words))
     folder = RunFolder.vacant(out, Path(source).stem, config)
+    loggers = Loggers([TENSORBOARD] if tensorboard else [])
     if dry_run:
         from fl_lightning.cli.dry_run import print_job
 
@@ -79,19 +83,20 @@ def run(
     with show_progress() as observer:
         from fl_lightning.runs.runner import train
 
-        result = train(config, folder, observer)
+        result = train(config, folder, observer, loggers=loggers)
     print_result(result)
 
 
 @app.command()
-def resume(path: Folder, words: Overrides = None) -> None:
+def resume(path: Folder, words: Overrides = None, tensorboard: Tensorboard = False) -> None:
     """Go on with a stopped run, to the same result.
 
-    engine.*, data.root and train.round_timeout may be overridden. A larger train.rounds extends
-    the run, finished or not, unless a schedule depends on it.
+    engine.*, data.root, train.round_timeout and train.min_replies may be overridden.
+    A larger train.rounds extends the run, finished or not, unless a schedule depends on it.
     """
+    loggers = Loggers([TENSORBOARD] if tensorboard else [])
     with show_progress() as observer:
-        result = resume_observed(path, parse_overrides(words or []), observer)
+        result = resume_observed(path, parse_overrides(words or []), observer, loggers)
     print_result(result)
 
 
@@ -120,7 +125,9 @@ def evaluate(
     width = max(map(len, measures)) + 1
     for name, value in measures.items():
         is_share = name.startswith(("accuracy", "sparsity"))
-        print(f"{name:{width}}", f"{value:.2%}" if is_share else f"{value:.4g}")
+        print(
+            f"{name:{width}}", "-" if value is None else f"{value:{'.2%' if is_share else '.4g'}}"
+        )
 
 
 @app.command("list")
@@ -129,33 +136,5 @@ def list_() -> None:
     listing.print_all()
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        # Looked up each time: a live progress bar replaces it, to print above itself.
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-
-def _stop(status: int, message: str) -> NoReturn:
-    print(message, file=sys.stderr)
-    sys.exit(status)
-
-
 def main() -> None:
-    log = logging.getLogger("fl_lightning")
-    log.handlers, log.propagate = [_Notices()], False
-    log.setLevel(logging.INFO)
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")
-    try:
-        status = app(prog_name="fl-lightning", standalone_mode=False)
-    except click.UsageError as error:
-        _stop(2, f"error: {error.format_message()} (see fl-lightning --help)")
-    except InputError as error:
-        _stop(2, f"error: {' '.join(str(error).splitlines())}")
-    except RunError as error:
-        # What follows the first line is a traceback, which summary.json keeps.
-        _stop(1, f"error: {str(error).splitlines()[0]}")
-    except (KeyboardInterrupt, click.Abort):
-        status = 130
-    sys.exit(status)
+    run_command(app, "fl-lightning")

@@ -12,16 +12,24 @@ from fl_lightning.machine import format_bytes
 from fl_lightning.runs.folder import Result
 from fl_lightning.runs.observer import Observer, Row
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.imports import short_name
 
 
 class Lines(Observer):
+    def __init__(self, runtime: str = "") -> None:
+        self._runtime = runtime
+
     def training(self, config: Config, parameters: int, rows: Sequence[Row]) -> None:
         self.rounds = config.train.rounds
         self._counted, self._uplink, self._downlink = 0, 0.0, 0.0
         self._accuracy: float | None = None
+        method, data, model = (
+            short_name(t.name) for t in (config.method, config.data, config.model)
+        )
         print(
-            f"{config.method.name} on {config.data.name}: {config.data.clients} clients, "
-            f"{config.model.name} with {parameters:,} parameters, {config.engine.name} engine"
+            f"{method} on {data}: {config.data.clients} clients, "
+            f"{model} with {parameters:,} parameters, "
+            + (self._runtime or f"{config.engine.name} engine")
             + (f", resumed after round {len(rows)}" if rows else ""),
             flush=True,
         )
@@ -48,6 +56,7 @@ class Lines(Observer):
 
 class Bar(Lines):
     def __init__(self, progress: Progress) -> None:
+        super().__init__()
         self._progress = progress
         self._task = progress.add_task("loading PyTorch", total=None, figures="")
 

@@ -108,8 +108,6 @@ def number_classes(train: np.ndarray, test: np.ndarray) -> tuple[list[np.ndarray
     names = {*in_train, *in_test}
     numerals = all(name.removeprefix("-").isdecimal() for name in names)
     classes = sorted(names, key=lambda name: (int(name) if numerals else 0, name))
-    if len(classes) < 2:
-        raise ValueError(f"a classifier needs two classes or more, but there is only {classes}")
     unlearned, untested = sorted(names - {*in_train}), sorted(names - {*in_test})
     if unlearned and untested:
         raise ValueError(

@@ -2,32 +2,55 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fl_lightning.data.examples import Examples, Task
+from fl_lightning.data.items import Batch
+from fl_lightning.data.unread import Unread
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 
-Batch = tuple[Tensor, Tensor]
 _NOT_MIRRORED = {"digits", "mnist", "svhn"}
 
 
 class Normalise:
-    """Turns stored pixels (0 to 255, channels last) into a model's input."""
+    """Turns stored pixels (0 to 255, channels last) into a model's input. A user's data is one.
 
-    def __init__(self, task: Task, device: torch.device) -> None:
+    Our models take channels-last memory format. A user's may call `view`, which that would break.
+    """
+
+    def __init__(self, task: Task, device: torch.device, *, row_major: bool = False) -> None:
+        self._is_ready, self._row_major = task.shape is not None, row_major
         mean, std = (torch.tensor(values, device=device) for values in (task.mean, task.std))
         # Repeated along a row, because broadcasting over three channels does not vectorise.
         self._scale = (1 / (255 * std)).repeat(task.width, 1)
         self._shift = (-mean / std).repeat(task.width, 1)
 
-    def __call__(self, images: Tensor) -> Tensor:
-        """Return count × channels × height × width floats, in channels-last memory format."""
-        return torch.addcmul(self._shift, images.float(), self._scale).permute(0, 3, 1, 2)
+    def __call__(self, stored: Tensor) -> Tensor:
+        if self._is_ready:
+            return stored.clone()  # a model may work in place
+        images = torch.addcmul(self._shift, stored.float(), self._scale).permute(0, 3, 1, 2)
+        return images.contiguous() if self._row_major else images
+
+    def by_pixel(self, gradient: Tensor) -> Tensor:
+        """Turn a gradient by a model's input into one by pixels from 0 to 1."""
+        return gradient if self._is_ready else gradient.permute(0, 2, 3, 1) * (255 * self._scale)
+
+
+def as_batch(examples: Examples, normalise: Normalise, draw: Draw) -> Batch:
+    """`draw` is for the random transforms of a user's Dataset."""
+    if isinstance(examples.inputs, Unread):
+        return examples.inputs.read(examples.labels, draw)
+    return normalise(examples.inputs), examples.labels
+
+
+def in_order(examples: Examples, normalise: Normalise, size: int, draw: Draw) -> Iterator[Batch]:
+    for start in range(0, len(examples), size):
+        yield as_batch(examples[start : start + size], normalise, replace(draw, step=start))
 
 
 def augment(images: Tensor, mirror: bool, generator: torch.Generator) -> Tensor:
@@ -71,24 +94,29 @@ class Batches:
     def __init__(self, shard: Shard, round_: int, epochs: int, count: int | None = None) -> None:
         self._shard, self._round, self._epochs = shard, round_, epochs
         self._count = len(shard) if count is None else count
-        self._steps_an_epoch = math.ceil(self._count / shard.config.train.batch_size)
+        self.steps_an_epoch = math.ceil(self._count / shard.config.train.batch_size)
         self._order: tuple[int, Tensor] | None = None
 
     def __len__(self) -> int:
-        return self._epochs * self._steps_an_epoch
+        return self._epochs * self.steps_an_epoch
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[step] for step in range(len(self)))
 
+    def epoch(self, number: int) -> Iterator[Batch]:
+        return (self[number * self.steps_an_epoch + step] for step in range(self.steps_an_epoch))
+
     def __getitem__(self, step: int) -> Batch:
         shard, config = self._shard, self._shard.config
-        images, labels = shard.examples.images, shard.examples.labels
-        epoch, position = divmod(step, self._steps_an_epoch)
+        images, labels = shard.examples.inputs, shard.examples.labels
+        epoch, position = divmod(step, self.steps_an_epoch)
         if self._order is None or self._order[0] != epoch:
             order = shard.draw("order", self._round, epoch).for_numpy().permutation(len(shard))
-            self._order = epoch, torch.from_numpy(order[: self._count]).to(images.device)
+            self._order = epoch, torch.from_numpy(order[: self._count]).to(labels.device)
         size = config.train.batch_size
         rows = self._order[1][position * size : (position + 1) * size]
+        if isinstance(images, Unread):
+            return images[rows].read(labels[rows], shard.draw("augment", self._round, step))
         images = images.index_select(0, rows)
         if config.data.augment:
             generator = shard.draw("augment", self._round, step).for_torch(images.device)

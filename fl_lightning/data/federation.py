@@ -3,14 +3,17 @@
 import hashlib
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fl_lightning.data import partitions
-from fl_lightning.data.examples import Examples, Task
+from fl_lightning.data.examples import Dataset, Examples, Task
+from fl_lightning.data.own import read_own
 from fl_lightning.data.sources import read_dataset
+from fl_lightning.data.unread import Unread
 from fl_lightning.errors import InputError
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
@@ -30,15 +33,18 @@ class Federation:
         return np.diff(self.bounds).tolist()
 
     @property
-    def image_bytes(self) -> int:
-        return sum(examples.images.nbytes for examples in (self.train, *self.held_out.values()))
+    def nbytes(self) -> int:
+        return sum(examples.inputs.nbytes for examples in (self.train, *self.held_out.values()))
 
     def fingerprint(self) -> str:
         """Return a hash of every example and of who holds it."""
         digest = hashlib.sha256(repr(self.bounds).encode())
         for examples in (self.train, *self.held_out.values()):
-            digest.update(repr(tuple(examples.images.shape)).encode())
-            digest.update(examples.images.contiguous().numpy().data)
+            if isinstance(inputs := examples.inputs, Unread):
+                digest.update(inputs.digest + inputs.rows.tobytes())
+            else:
+                digest.update(repr(tuple(inputs.shape)).encode())
+                digest.update(inputs.contiguous().numpy().data)
             digest.update(examples.labels.numpy().data)
         return digest.hexdigest()
 
@@ -49,31 +55,50 @@ class Federation:
         return torch.bincount(self.share(client).labels, minlength=len(self.task.classes))
 
 
-def load_federation(config: Config) -> Federation:
-    settings = config.data
-    dataset = read_dataset(settings)
+def load_federation(config: Config, *, may_lack_train: bool = False) -> Federation:
+    """A server whose nodes have data of their own `may_lack_train`; its test set then stands in."""
+    settings, spare = config.data, "train" if may_lack_train else None
+    dataset = read_own(config) if settings.is_own else read_dataset(settings, spare)
     rows = _subset(config, "train_size", len(dataset.train))
     test_rows = _subset(config, "test_size", len(dataset.test))
     held_out = {"test": dataset.test[np.sort(test_rows)]}
     if settings.validation:
+        if dataset.train_is_test:
+            raise InputError("data.validation: the server has no training examples to hold out")
         count = max(1, round(settings.validation * len(rows)))
         held_out["validation"], rows = dataset.train[rows[:count]], rows[count:]
     if settings.clients > len(rows):
         raise InputError(
             f"data.clients = {settings.clients}: more than the {len(rows)} training examples"
         )
+    shares = _partition(config, dataset, rows)
+    train = dataset.train[rows[np.concatenate(shares)]]
+    task = dataset.task or _image_task(cast(Tensor, train.inputs), dataset.classes)
+    return Federation(task, train, (0, *accumulate(map(len, shares))), held_out)
 
+
+def _partition(config: Config, dataset: Dataset, rows: np.ndarray) -> list[np.ndarray]:
+    settings = config.data
+    if dataset.owners is not None:
+        if settings.partition != "iid":
+            raise InputError(f"data.partition = {settings.partition}: the data is already split")
+        shares = [np.flatnonzero(dataset.owners[rows] == k) for k in range(settings.clients)]
+        if (given := dataset.owners[-1] + 1) != settings.clients:
+            raise InputError(f"data.clients = {settings.clients}: the data is split among {given}")
+        if empty := [client for client, share in enumerate(shares) if not len(share)]:
+            raise InputError(f"data.name = {settings.name}: client {empty[0]} has no examples")
+        return shares
     labels, rng = dataset.train.labels.numpy()[rows], Draw(config.seed, "partition").for_numpy()
     if settings.partition == "iid":
-        shares = partitions.iid(labels, settings.clients, rng)
-    elif settings.partition == "dirichlet":
-        shares = partitions.dirichlet(labels, settings.clients, settings.alpha, rng)
-    else:
-        shares = partitions.dirichlet_equal(labels, settings.clients, settings.alpha, rng)
-    train = dataset.train[rows[np.concatenate(shares)]]
-    _, height, width, _ = train.images.shape
-    task = Task(height, width, dataset.classes, *_pixel_statistics(train.images))
-    return Federation(task, train, (0, *accumulate(map(len, shares))), held_out)
+        return partitions.iid(labels, settings.clients, rng)
+    if settings.partition == "dirichlet":
+        return partitions.dirichlet(labels, settings.clients, settings.alpha, rng)
+    return partitions.dirichlet_equal(labels, settings.clients, settings.alpha, rng)
+
+
+def _image_task(images: Tensor, classes: tuple[str, ...]) -> Task:
+    _, height, width, _ = images.shape
+    return Task(height, width, classes, *_pixel_statistics(images))
 
 
 def _subset(config: Config, key: str, available: int) -> np.ndarray:

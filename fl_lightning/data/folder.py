@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +23,12 @@ def find_split(root: Path, names: tuple[str, ...]) -> Path | None:
     return next((folders[name] for name in names if name in folders), None)
 
 
-def read_folder(root: Path, side: int | None = None) -> Dataset:
-    train, test = _listing(root, TRAIN_NAMES), _listing(root, TEST_NAMES)
+def read_folder(root: Path, side: int | None = None, spare: str | None = None) -> Dataset:
+    alone = spare == "test" or (spare == "train" and not find_split(root, TRAIN_NAMES))
+    train = _listing(root, TEST_NAMES if alone and spare == "train" else TRAIN_NAMES)
+    test = train if alone else _listing(root, TEST_NAMES)
     labels, classes = number_classes(np.array([*train.values()]), np.array([*test.values()]))
-    paths = [*train, *test]
+    paths = [*train] if alone else [*train, *test]
     sizes, greys = zip(*map(_header, paths), strict=True)
     width, height = (side, side) if side else Counter(sizes).most_common(1)[0][0]
     mode, channels = ("L", 1) if all(greys) else ("RGB", 3)
@@ -41,7 +44,8 @@ def read_folder(root: Path, side: int | None = None) -> Dataset:
 
     with ThreadPoolExecutor() as pool:  # Pillow releases the GIL while it decodes
         list(pool.map(decode, range(len(paths))))
-    return assemble((images[: len(train)], labels[0]), (images[len(train) :], labels[1]), classes)
+    splits = (images[: len(train)], labels[0]), (images[-len(test) :], labels[1])
+    return replace(assemble(*splits, classes), train_is_test=alone)
 
 
 def _listing(root: Path, names: tuple[str, ...]) -> dict[Path, str]:

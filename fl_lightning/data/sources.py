@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,17 +19,13 @@ from fl_lightning.settings.sections import DataSettings
 NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 
-def read_dataset(settings: DataSettings) -> Dataset:
+def read_dataset(settings: DataSettings, spare: str | None = None) -> Dataset:
+    """The `spare` split, "train" or "test", may be missing from an `npz` file or a `folder`."""
     try:
-        match settings.name:
-            case "digits":
-                return _digits()
-            case "npz":
-                return _npz(settings.root)
-            case "folder":
-                side = settings.image_size
-                return read_folder(settings.root, None if side == "auto" else side)
-        return read_published(settings.name, settings.root)
+        dataset = _read(settings, spare)
+        if len(classes := list(dataset.classes)) < 2 and spare != "test":  # a node may hold one
+            raise ValueError(f"a classifier needs two classes or more, but there is only {classes}")
+        return dataset
     except InputError:
         raise
     except OSError as error:
@@ -37,6 +34,18 @@ def read_dataset(settings: DataSettings) -> Dataset:
         ) from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"data.root = {settings.root}: {error}") from None
+
+
+def _read(settings: DataSettings, spare: str | None) -> Dataset:
+    match settings.name:
+        case "digits":
+            return _digits()
+        case "npz":
+            return _npz(settings.root, spare)
+        case "folder":
+            side = settings.image_size
+            return read_folder(settings.root, None if side == "auto" else side, spare)
+    return read_published(settings.name, settings.root)
 
 
 def _digits() -> Dataset:
@@ -51,7 +60,7 @@ def _digits() -> Dataset:
     return assemble(train, test, "0123456789")
 
 
-def _npz(path: Path) -> Dataset:
+def _npz(path: Path, spare: str | None) -> Dataset:
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
             raise ValueError("not an .npz file, or one that was cut short")
@@ -59,11 +68,16 @@ def _npz(path: Path) -> Dataset:
         size = sum(member.file_size for member in archive.infolist())
     require_memory(2 * size, f"the arrays in {path}", "save fewer or smaller images, as uint8")
     with np.load(path) as content:
+        spellings = {
+            key: match_name(key, content) or match_name(key.replace("test", "val"), content)
+            for key in NPZ_KEYS
+        }
+        alone = spare == "test" or (spare == "train" and not spellings["x_train"])
+        keys = [key for key in NPZ_KEYS if not (alone and key.endswith(str(spare)))]
         arrays = []
-        for key in NPZ_KEYS:
-            spelling = match_name(key, content) or match_name(key.replace("test", "val"), content)
-            if spelling is None:
-                raise ValueError(f"it holds {list(content)}, but needs {', '.join(NPZ_KEYS)}")
+        for key in keys:
+            if (spelling := spellings[key]) is None:
+                raise ValueError(f"it holds {list(content)}, but needs {', '.join(keys)}")
             try:
                 arrays.append(content[spelling])
             except ValueError as error:
@@ -73,4 +87,5 @@ def _npz(path: Path) -> Dataset:
                     f"{spelling} holds Python objects, which are unsafe to load; save it as "
                     "numbers of one shape, or text with .astype(str)"
                 ) from None
-    return as_dataset((arrays[0], arrays[1]), (arrays[2], arrays[3]))
+    dataset = as_dataset((arrays[0], arrays[1]), (arrays[-2], arrays[-1]))
+    return replace(dataset, train_is_test=alone)

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import Message, RecordDict
-from flwr.serverapp import Grid
+from flwr.app import Message
 
 from fl_lightning.data.examples import Task
-from fl_lightning.engines.flower_private import Run, act_as_server, set_message_id
-from fl_lightning.engines.worker import FIRST_NODE_ID, Job
+from fl_lightning.engines.flower_private import FIRST_NODE_ID, Run, act_as_server, set_message_id
+from fl_lightning.engines.grids import BaseGrid
+from fl_lightning.engines.worker import Job
 from fl_lightning.errors import RunError
-from fl_lightning.models.build import model_bytes
 from fl_lightning.wire.payload import Tensors, write_plain
+from fl_lightning.wire.roster import Roster
 
 CALL_BYTES = 64_000_000
 """One call carries as many messages as this holds float32 models, and always one."""
@@ -43,7 +43,7 @@ class Score:
 
 
 def test_batch_size(task: Task) -> int:
-    return min(512, max(1, TEST_BATCH_PIXELS // (task.height * task.width)))
+    return min(512, max(1, TEST_BATCH_PIXELS // (task.height * task.width or 32 * 32)))
 
 
 def pin(sizes: Sequence[int], workers: int) -> list[int]:
@@ -56,14 +56,19 @@ def pin(sizes: Sequence[int], workers: int) -> list[int]:
     return worker_of
 
 
-class Engine(Grid):
+class Engine(BaseGrid):
     """A subclass says where workers live; this class decides what they are asked, and when."""
 
-    def __init__(self, job: Job, workers: int) -> None:
+    keeps_state = True
+    """Whether the clients' state is here to be saved, so that a run can be resumed."""
+
+    def __init__(self, job: Job, workers: int, run: Run | None = None) -> None:
+        super().__init__(run or act_as_server())
         self.workers = workers
         self.time_limit: float | None = None
         """The seconds to wait for a call to a worker in another process."""
-        self._run = act_as_server()
+        self.resent: list[Message] = []
+        """Messages that went out a second time, until the meter has counted them."""
         self._message_ids = itertools.count()
         self._unclaimed: dict[str, Message] = {}
         self.take(job)
@@ -72,8 +77,8 @@ class Engine(Grid):
         """Start a job afresh, in the processes that are already running unless one was lost."""
         self.job = job
         self._worker_of = pin(job.federation.sizes, self.workers)
-        size = model_bytes(job.config, job.federation.task)
-        self._messages_a_call = min(CALL_MESSAGES, max(1, CALL_BYTES // size))
+        self._node_ids = [FIRST_NODE_ID + client for client in range(len(self._worker_of))]
+        self._messages_a_call = min(CALL_MESSAGES, max(1, CALL_BYTES // job.model_bytes))
         self._build_workers()
 
     @abstractmethod
@@ -85,6 +90,9 @@ class Engine(Grid):
     @abstractmethod
     def close(self) -> None:
         """Release every process and file."""
+
+    def roster(self) -> Roster:
+        return Roster.query(self)
 
     def clients_of(self, worker: int) -> list[int]:
         return [client for client, own in enumerate(self._worker_of) if own == worker]
@@ -147,26 +155,6 @@ class Engine(Grid):
             self._call(self._worker_of[client], "load", client, slot, data)()
 
     # Flower's Grid.
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
-
-    def get_node_ids(self) -> list[int]:
-        return [FIRST_NODE_ID + client for client in range(len(self._worker_of))]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         replies = {reply.metadata.reply_to_message_id: reply for reply in self.stream(messages)}

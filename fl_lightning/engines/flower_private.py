@@ -1,21 +1,31 @@
 """All that a Grid of our own needs from Flower's private API, and the reason Flower is pinned."""
 
 from flwr.app import Message
+from flwr.app.message import make_message
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 RUN_ID = 1
 SERVER_NODE_ID = 1
+FIRST_NODE_ID = SERVER_NODE_ID + 1
 
-__all__ = ["RUN_ID", "SERVER_NODE_ID", "Run", "act_as_server", "set_message_id"]
+__all__ = [
+    "FIRST_NODE_ID",
+    "RUN_ID",
+    "SERVER_NODE_ID",
+    "Run",
+    "act_as_server",
+    "make_message",
+    "set_message_id",
+]
 
 
-def act_as_server() -> Run:
+def act_as_server(run_id: int = RUN_ID) -> Run:
     """Give this process the identity that `Message` stamps on requests."""
-    TaskIdentity.run_id = RUN_ID
+    TaskIdentity.run_id = run_id
     TaskIdentity.node_id = SERVER_NODE_ID
     TaskIdentity.task_id = 1
-    return Run.create_empty(RUN_ID)
+    return Run.create_empty(run_id)
 
 
 def set_message_id(message: Message, message_id: str) -> None:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from fl_lightning.errors import InputError
 from fl_lightning.machine import usable_cpus
 from fl_lightning.settings.config import Config
@@ -31,6 +29,8 @@ class Placement:
 
 
 def this_machine(config: Config) -> Node:
+    import torch  # not at the top: `flower-simulation` runs apps that have no use for it
+
     return Node(
         "", usable_cpus(), 0 if config.engine.device == "cpu" else torch.cuda.device_count()
     )

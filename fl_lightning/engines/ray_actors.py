@@ -1,5 +1,6 @@
 """A few long-lived Ray actors, each pinned to its clients, here or on a cluster."""
 
+import pickle
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -13,7 +14,7 @@ from fl_lightning.engines.placement import Placement, place_workers, this_machin
 from fl_lightning.engines.ray_session import cluster_ray, free_nodes, local_ray, uses_cluster
 from fl_lightning.engines.worker import Job, Worker
 from fl_lightning.errors import InputError
-from fl_lightning.models.build import model_bytes
+from fl_lightning.settings.imports import GIVEN, import_users
 
 START_SECONDS = 600
 """For an actor to be placed and to import torch, which is slow on a network file system."""
@@ -22,11 +23,18 @@ RELEASE_SECONDS = 20
 
 
 class Actor:
-    def start(self, job: Job, clients: list[int], version: str, drivers_folder: str) -> None:
+    def prepare(self, version: str, path: list[str], own_names: dict[str, str]) -> None:
+        """Import the user's code, without which the job cannot be unpickled."""
         if version != fl_lightning.__version__:
             raise InputError(f"a node has fl-lightning {fl_lightning.__version__}, not {version}")
-        # Ray puts the driver's working directory first, where a user's `clients` would shadow ours.
-        sys.path.sort(key=lambda entry: entry in ("", drivers_folder))
+        sys.path += [entry for entry in path if entry not in sys.path]
+        for table, name in own_names.items():
+            try:
+                import_users(name)
+            except ValueError as error:
+                raise InputError(f"{table}.name = {name}, on a worker: {error}") from None
+
+    def start(self, job: Job, clients: list[int]) -> None:
         self._worker = Worker(job, clients)
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -35,8 +43,8 @@ class Actor:
 
 def _store_bytes(job: Job, workers: int) -> int:
     """Size Ray's object store for the data and the calls under way, not at 30% of memory."""
-    call = max(CALL_BYTES, model_bytes(job.config, job.federation.task))
-    return 2 * job.federation.image_bytes + 2 * (CALLS_AHEAD + 1) * workers * call
+    call = max(CALL_BYTES, job.model_bytes)
+    return 2 * job.federation.nbytes + 2 * (CALLS_AHEAD + 1) * workers * call
 
 
 class RayEngine(Engine):
@@ -60,7 +68,6 @@ class RayEngine(Engine):
             self._cleanup = stack.pop_all()
 
     def _build_workers(self) -> None:
-        import ray
 
         if self._lost:
             # The survivors may still be working through calls from before the loss.
@@ -70,16 +77,31 @@ class RayEngine(Engine):
                 self._placement = self._placed_again()
             self._lost = False
         self._actors = self._actors or [self._new_actor(node) for node in self._placement.nodes]
-        # Other nodes do not see the run folder, and stow in their own temporary one.
-        job = ray.put(replace(self.job, scratch=None) if self._on_cluster else self.job)
-        starts = [
-            actor.start.remote(
-                job, self.clients_of(worker), fl_lightning.__version__, str(Path.cwd())
-            )
-            for worker, actor in enumerate(self._actors)
-        ]
-        for worker, start in enumerate(starts):
-            self._result(worker, start, START_SECONDS)
+        config = self.job.config
+        names = {t: name for t, name in config.own_names.items() if not name.startswith(GIVEN)}
+        path = [str(Path(entry).absolute()) for entry in sys.path]
+        preparing = [a.prepare.remote(fl_lightning.__version__, path, names) for a in self._actors]
+        job = self._shared_job()
+        for worker, call in enumerate(preparing):
+            self._result(worker, call, START_SECONDS)
+        starts = [a.start.remote(job, self.clients_of(w)) for w, a in enumerate(self._actors)]
+        for worker, call in enumerate(starts):
+            self._result(worker, call, START_SECONDS)
+
+    def _shared_job(self) -> Any:
+        import ray
+
+        config = self.job.config
+        objects = {table: own for table, own in config.objects.items() if table != "data"}
+        job = replace(self.job, config=config.holding(objects, config.row))
+        try:
+            # Other nodes do not see the run folder, and stow in their own temporary one.
+            return ray.put(replace(job, scratch=None) if self._on_cluster else job)
+        except (TypeError, pickle.PicklingError) as error:
+            raise InputError(
+                f"your own {' or '.join(config.objects)} cannot be sent to Ray's workers "
+                f"({error.__cause__ or error}); use engine.name=local"
+            ) from error
 
     def _placed_again(self) -> Placement:
         same = {"workers": self.workers, "gpus_per_worker": self._placement.gpus_each}

@@ -12,6 +12,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
@@ -36,7 +37,7 @@ def uses_cluster(settings: EngineSettings) -> bool:
 
 
 @contextmanager
-def cluster_ray(address: str) -> Iterator[None]:
+def cluster_ray(address: str, **more: Any) -> Iterator[None]:
     if _is_running():
         yield
         return
@@ -53,7 +54,7 @@ def cluster_ray(address: str) -> Iterator[None]:
             parts = urlsplit(f"//{address}")
             socket.create_connection((parts.hostname, parts.port or 0), timeout=5).close()
         with _keeping_sigterm_handler(), warnings.catch_warnings(action="ignore"):
-            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+            ray.init(address, **{"log_to_driver": False, "logging_level": logging.ERROR, **more})
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(
             f"engine.address = {address}: cannot join a Ray cluster: {error}"
@@ -76,8 +77,8 @@ def free_nodes() -> list[Node]:
 
 
 @contextmanager
-def local_ray(cpus: int, gpus: int, store_bytes: int) -> Iterator[None]:
-    """Start Ray; on the way out, leave no process or file."""
+def local_ray(cpus: int, gpus: int | None, store_bytes: int | None, **more: Any) -> Iterator[None]:
+    """Start Ray, with `more` for `ray.init`; on the way out, leave no process or file."""
     confine_ray()
     if "ray" in sys.modules:
         _reread_environment()
@@ -96,17 +97,18 @@ def local_ray(cpus: int, gpus: int, store_bytes: int) -> Iterator[None]:
             # Even with the dashboard off, its process asks cloud metadata addresses where it is.
             mock.patch("ray._private.node.Node.start_api_server"),
         ):
-            ray.init(
-                address="local",  # or Ray joins whichever cluster it finds
-                num_cpus=cpus,
-                num_gpus=gpus,
-                resources={"TPU": 0},  # or Ray may ask a metadata address about TPUs
-                object_store_memory=store_bytes,
-                include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                _temp_dir=folder,
-            )
+            options: dict[str, Any] = {
+                "object_store_memory": store_bytes,
+                "log_to_driver": False,
+                "logging_level": logging.ERROR,
+                "_temp_dir": folder,
+                **more,
+                # Or Ray may ask a metadata address about TPUs.
+                "resources": {"TPU": 0, **more.get("resources", {})},
+                "include_dashboard": False,
+                "address": "local",  # or Ray joins whichever cluster it finds
+            }
+            ray.init(num_cpus=cpus, num_gpus=gpus, **options)
         started.extend(set(psutil.Process().children()) - others)
         pids = [str(process.pid) for process in watchdog.families(started)]
         command = [sys.executable, "-P", watchdog.__file__, folder, *pids]

@@ -3,29 +3,29 @@
 import secrets
 import shutil
 import tempfile
-import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from flwr.app import Context, Error, Message, RecordDict
-from flwr.common.constant import ErrorCode
+from flwr.app import Context, Message, RecordDict
 
-from fl_lightning.app import Node, client_app
-from fl_lightning.data.batches import Normalise, Shard
+from fl_lightning.data.batches import Normalise, Shard, as_batch
 from fl_lightning.data.federation import Federation
-from fl_lightning.engines.flower_private import RUN_ID, SERVER_NODE_ID
-from fl_lightning.models.build import build_model, place
+from fl_lightning.data.items import classify
+from fl_lightning.engines.flower_private import FIRST_NODE_ID, RUN_ID
+from fl_lightning.engines.node import Node, client_app
+from fl_lightning.models.build import build_model, model_bytes, outline, place
 from fl_lightning.models.devices import clients_device, device_name
 from fl_lightning.models.tensors import assign, tensors_of
+from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import import_object
 from fl_lightning.wire.payload import Payload, read_plain
 from fl_lightning.wire.state import ClientState
-
-FIRST_NODE_ID = SERVER_NODE_ID + 1
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Job:
     """Where it then goes. By default, the temporary folder of each worker's machine."""
     attempts: tuple[str, ...] = field(default_factory=lambda: (secrets.token_hex(8),))
     """A name for each set of workers' files, since one that was given up on may still write."""
+
+    @cached_property
+    def model_bytes(self) -> int:
+        return model_bytes(outline(self.config, self.federation.task))
 
     def retried(self) -> "Job":
         return replace(self, attempts=(*self.attempts, secrets.token_hex(8)))
@@ -56,9 +60,9 @@ class Worker:
                 shutil.rmtree(abandoned, ignore_errors=True)
         self._stowage = scratch / f"fl-{job.attempts[-1]}-{secrets.token_hex(4)}"
         self._model = build_model(config, task)
-        place(self._model, self._device)
+        place(self._model, self._device, config.model)
         self._tensors = tensors_of(self._model)
-        self._normalise = Normalise(task, self._device)
+        self._normalise = Normalise(task, self._device, row_major=config.model.is_own)
         self._held_out = {name: e.to(self._device) for name, e in job.federation.held_out.items()}
 
         method = import_object(config.row.client)(config, self._model, self._device)
@@ -71,17 +75,15 @@ class Worker:
             node_id = FIRST_NODE_ID + client
             self._contexts[node_id] = Context(RUN_ID, node_id, {}, RecordDict(), {})
         self.forget()
-        self._app = client_app(lambda context: self._nodes[context.node_id - FIRST_NODE_ID])
+        self._app = client_app(
+            lambda _, context: nullcontext(self._nodes[context.node_id - FIRST_NODE_ID])
+        )
 
     def handle(self, messages: Sequence[Message]) -> list[Message]:
         return [self._answer(message) for message in messages]
 
     def _answer(self, message: Message) -> Message:
-        try:
-            return self._app(message, self._contexts[message.metadata.dst_node_id])
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}\n{traceback.format_exc()}"
-            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+        return self._app(message, self._contexts[message.metadata.dst_node_id])
 
     @torch.no_grad()
     def evaluate(
@@ -92,10 +94,12 @@ class Worker:
         self._model.eval()
         scores = []
         for rows in batches:
-            batch = self._held_out[split][rows]
-            logits = self._model(self._normalise(batch.images))
-            loss = F.cross_entropy(logits, batch.labels, reduction="sum")
-            scores.append(torch.stack([loss, (logits.argmax(1) == batch.labels).sum()]))
+            draw = Draw(self._job.config.seed, split, step=rows.start)
+            with draw.as_default(self._device):  # a user's model may draw even now
+                batch = as_batch(self._held_out[split][rows], self._normalise, draw)
+                logits, labels = classify(self._model, batch)
+            loss = F.cross_entropy(logits, labels, reduction="sum")
+            scores.append(torch.stack([loss, (logits.argmax(1) == labels).sum()]))
         return [(loss, right) for loss, right in torch.stack(scores).tolist()]
 
     def device_name(self) -> str:

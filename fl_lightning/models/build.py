@@ -1,17 +1,21 @@
 """A job's first model."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import nn
 
 from fl_lightning.data.examples import Task
 from fl_lightning.models.cnn import cnn
+from fl_lightning.models.own import build_own
 from fl_lightning.models.resnet import PaddedShortcut, resnet
-from fl_lightning.models.split import with_bottleneck
+from fl_lightning.models.split import prepared_for_split
+from fl_lightning.models.tensors import tensors_of
 from fl_lightning.models.vgg import vgg11
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.own import blaming
 from fl_lightning.settings.sections import ModelSettings
 from fl_lightning.settings.split import SplitSettings
 
@@ -25,22 +29,46 @@ _ARCHITECTURES: dict[str, Callable[[Task, ModelSettings], nn.Sequential]] = {
 }
 
 
-def build_model(config: Config, task: Task) -> nn.Sequential:
+def build_model(config: Config, task: Task) -> nn.Module:
     """Return the model on the CPU. The same seed gives the same weights in every process."""
-    with Draw(config.seed, "model").as_default():
-        model = _ARCHITECTURES[config.model.name](task, config.model)
-        if isinstance(config.method, SplitSettings) and (widths := config.method.widths()):
-            cut = int(config.model.cut)
-            model = with_bottleneck(model, cut, config.model.cuts()[cut], widths[-1])
+    settings = config.model
+    with (
+        Draw(config.seed, "model").as_every_default(),
+        blaming("model.name", settings.name) if settings.is_own else nullcontext(),
+    ):
+        if settings.is_own:
+            model = build_own(config.objects["model"], task)
+        else:
+            model = _ARCHITECTURES[settings.name](task, settings)
+        if isinstance(config.method, SplitSettings):
+            return prepared_for_split(model, config, task)
     return model
 
 
-def place(model: nn.Module, device: torch.device) -> None:
-    """Move a model to where it will run, in the memory format that convolves fastest."""
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def outline(config: Config, task: Task) -> nn.Module:
+    """Return the model for its shapes alone: one of ours is given no memory."""
+    with nullcontext() if config.model.is_own else torch.device("meta"):
+        return build_model(config, task)
 
 
-def model_bytes(config: Config, task: Task) -> int:
-    """Return the size of the model's tensors at 4 bytes a value, without allocating them."""
-    with torch.device("meta"):
-        return 4 * sum(tensor.numel() for tensor in build_model(config, task).state_dict().values())
+def is_pretrained(config: Config, task: Task, model: nn.Module) -> bool:
+    """Return whether any of the first model's parameters has learnt values that no seed gave it."""
+    if not config.model.is_own:
+        return False
+    other = dict(build_model(config.model_copy(update={"seed": ~config.seed}), task).state_dict())
+    return any(
+        torch.equal(parameter, other[name]) and bool(parameter.min() < parameter.max())
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and parameter.numel()
+    )
+
+
+def place(model: nn.Module, device: torch.device, settings: ModelSettings) -> None:
+    """Move a model to where it will run, and one of ours into the format that convolves fastest."""
+    layout = torch.preserve_format if settings.is_own else torch.channels_last
+    model.to(device, memory_format=layout)  # type: ignore[call-overload]
+
+
+def model_bytes(model: nn.Module) -> int:
+    """Return the size of the tensors that travel, at 4 bytes a value."""
+    return 4 * sum(tensor.numel() for tensor in tensors_of(model).values())

@@ -14,6 +14,13 @@ class BatchNorm(nn.BatchNorm2d):
         return super().forward(x)
 
 
+class LastAxisNorm(BatchNorm):
+    """For activations that are not images."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.reshape(-1, self.num_features, 1, 1)).view(x.shape)
+
+
 class Halve(nn.Module):
     """A 2×2 max-pool that leaves a side of one pixel alone."""
 

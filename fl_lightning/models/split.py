@@ -1,44 +1,103 @@
-"""Cutting a model in two, with a bottleneck at the cut if the method has one."""
+"""Cutting a model in two, with a bottleneck at the cut if the method has one.
+
+At the cut, an image's channels or any other activation's last axis are its width.
+"""
 
 import copy
 from collections import OrderedDict
+from itertools import chain
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fl_lightning.data.examples import Task
-from fl_lightning.models.layers import BatchNorm, convolution
-from fl_lightning.models.tensors import tensors_of
+from fl_lightning.errors import InputError
+from fl_lightning.models.layers import BatchNorm, LastAxisNorm, convolution
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.fields import ConflictError
+from fl_lightning.settings.split import SplitSettings
 
 ENCODER = "encoder.weight"
 """Its first p filters are the narrow bottleneck of p channels."""
 
-
-def halves(model: nn.Module, cut: int) -> tuple[nn.Sequential, nn.Sequential]:
-    """Return the client's front and the server's back. They keep its layers and their names."""
-    layers = list(model.named_children())
-    names = [name for name, _ in layers]
-    end = names.index("encoder" if "encoder" in names else f"block{cut}") + 1
-    return nn.Sequential(OrderedDict(layers[:end])), nn.Sequential(OrderedDict(layers[end:]))
+Layers = list[tuple[str, nn.Module]]
 
 
-def with_bottleneck(model: nn.Module, cut: int, channels: int, width: int) -> nn.Sequential:
-    front, back = halves(model, cut)
-    bottleneck = {
-        "encoder": convolution(channels, width),
-        "decoder": convolution(width, channels),
-        "decoder_norm": BatchNorm(channels),
-    }
-    layers = [*front.named_children(), *bottleneck.items(), *back.named_children()]
+def _layers(model: nn.Module) -> Layers:
+    return cast(Layers, list(model._modules.items()))  # `named_children` skips one that is reused
+
+
+def _joined(layers: Layers) -> nn.Sequential:
     return nn.Sequential(OrderedDict(layers))
+
+
+def halves(model: nn.Module) -> tuple[nn.Sequential, nn.Sequential]:
+    """Return the front and the back of what `prepared_for_split` made, with its layers' names."""
+    layers, end = _layers(model), cast(int, model.front_layers)
+    return _joined(layers[:end]), _joined(layers[end:])
+
+
+def prepared_for_split(model: nn.Module, config: Config, task: Task) -> nn.Module:
+    """Return the model with its bottleneck, and a note of where it is cut."""
+    settings, layers = cast(SplitSettings, config.method), _layers(model)
+    if config.model.is_own:
+        end = _own_cut(model, config.model.cut, task)
+        shape = output_shape(_joined(layers[:end]), task)
+        channels, is_image = shape[-1], len(shape) == 3
+        try:
+            settings.check_cut(channels)
+        except ConflictError as conflict:
+            raise InputError(str(conflict)) from None
+    else:
+        end = [name for name, _ in layers].index(f"block{config.model.cut}") + 1
+        channels, is_image = config.model.cuts()[int(config.model.cut)], True
+    if widths := settings.widths():
+        added = _bottleneck(channels, widths[-1], is_image)
+        layers = [(f"own_{name}" if name in added else name, layer) for name, layer in layers]
+        model, end = _joined([*layers[:end], *added.items(), *layers[end:]]), end + 1
+    model.front_layers = end  # type: ignore[assignment]
+    return model
+
+
+def _bottleneck(channels: int, width: int, is_image: bool) -> dict[str, nn.Module]:
+    def layer(inputs: int, outputs: int) -> nn.Module:
+        return convolution(inputs, outputs) if is_image else nn.Linear(inputs, outputs, bias=False)
+
+    return {
+        "encoder": layer(channels, width),
+        "decoder": layer(width, channels),
+        "decoder_norm": (BatchNorm if is_image else LastAxisNorm)(channels),
+    }
+
+
+def _own_cut(model: nn.Module, cut: int | str, task: Task) -> int:
+    if type(model).forward is not nn.Sequential.forward:
+        raise InputError("a split method needs an nn.Sequential, with no forward of its own")
+    if task.shape == ():
+        raise InputError("a split method needs data whose input is one tensor")
+    layers = _layers(model)
+    weighted = [index for index, (_, layer) in enumerate(layers) if list(layer.parameters())]
+    if len(weighted) < 2:
+        raise InputError("a split method needs two or more layers with parameters")
+    end = weighted[len(weighted) // 2] if cut == "auto" else int(cut)
+    if not weighted[0] < end <= weighted[-1]:
+        raise InputError(
+            f"model.cut = {cut}: must be between {weighted[0] + 1} and {weighted[-1]}, so that "
+            "both halves have parameters"
+        )
+    if set(_joined(layers[:end]).parameters()) & set(_joined(layers[end:]).parameters()):
+        raise InputError(f"model.cut = {end}: a parameter is tied across the cut")
+    return end
 
 
 def narrowed(front: nn.Sequential, width: int | None) -> nn.Sequential:
     """Return a copy of the front that has only the first `width` filters of its encoder."""
     front = copy.deepcopy(front)
     if width is not None:
-        encoder = front.get_submodule("encoder")
-        encoder.weight = nn.Parameter(tensors_of(front)[ENCODER][:width].detach().clone())
+        weight = nn.Parameter(front.get_parameter(ENCODER)[:width].detach().clone())
+        front.get_submodule("encoder").weight = weight
     return front
 
 
@@ -47,14 +106,26 @@ def with_own_norms(back: nn.Sequential) -> nn.Sequential:
     shared = {
         id(tensor): tensor
         for layer in back.modules()
-        if not isinstance(layer, nn.BatchNorm2d)
-        for tensor in layer.parameters(recurse=False)
+        if not isinstance(layer, _BatchNorm)
+        for tensor in chain(layer.parameters(recurse=False), layer.buffers(recurse=False))
     }
     return copy.deepcopy(back, shared)
 
 
-def output_shape(front: nn.Sequential, task: Task) -> tuple[int, int, int]:
-    """Return the height, width and channels of one example's activations."""
-    probe = torch.empty(1, task.channels, task.height, task.width, device="meta")
-    _, channels, height, width = copy.deepcopy(front).to("meta").eval()(probe).shape
-    return height, width, channels
+@torch.no_grad()
+def output_shape(front: nn.Sequential, task: Task) -> tuple[int, ...]:
+    """Return the shape of one example's activations, with their width last."""
+    device = next(front.parameters()).device
+    output = copy.deepcopy(front).eval()(task.probe().to(device))
+    if not isinstance(output, Tensor) or output.dim() < 2:
+        raise InputError("what crosses model.cut must be one tensor, with a row for each example")
+    return tuple(width_last(output).shape[1:])
+
+
+def width_last(activations: Tensor) -> Tensor:
+    return activations.permute(0, 2, 3, 1) if activations.dim() == 4 else activations
+
+
+def as_input(activations: Tensor) -> Tensor:
+    """Undo `width_last`."""
+    return activations.permute(0, 3, 1, 2) if activations.dim() == 4 else activations

@@ -5,15 +5,31 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-_WEIGHTED_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
-
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Return the model's own parameters and buffers (not copies), a tied one only once."""
-    first_names: dict[int, tuple[str, Tensor]] = {}
+    """Return the model's own tensors (not copies) that training may change, a tied one only once.
+
+    Frozen parameters and constant buffers are left out. Every process has built them for itself.
+    """
+    taken = {id(parameter) for parameter in model.parameters() if not parameter.requires_grad}
+    for layer in model.modules():
+        taken |= {id(getattr(layer, name)) for name in vars(layer).get("constant_buffers", ())}
+    tensors = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        first_names.setdefault(id(tensor), (name, tensor))
-    return dict(first_names.values())
+        if isinstance(tensor, Tensor) and id(tensor) not in taken:
+            taken.add(id(tensor))
+            tensors[name] = tensor
+    return tensors
+
+
+def mark_constants(model: nn.Module) -> None:
+    """Take masks for constants: buffers that are boolean or hold infinities cannot be averaged."""
+    for layer in model.modules():
+        vars(layer)["constant_buffers"] = [
+            name
+            for name, buffer in layer.named_buffers(recurse=False)
+            if buffer.dtype == torch.bool or not buffer.isfinite().all()
+        ]
 
 
 def copy_of(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -41,12 +57,19 @@ def share_equal(tensors: Sequence[Tensor], value: float) -> float:
 
 
 def trained_names(model: nn.Module) -> list[str]:
-    return [name for name, tensor in model.named_parameters() if tensor.requires_grad]
+    return [
+        name for name, tensor in model.named_parameters() if tensor.requires_grad and tensor.numel()
+    ]
 
 
 def layer_weights(model: nn.Module, *, last: bool = True) -> list[str]:
-    """Name the trained weights of the convolutions and linear layers, with the `last` or not."""
+    """Name the trained matrices, kernels and embeddings, with the `last` or not."""
     names = {id(tensor): name for name, tensor in model.named_parameters()}
-    weights = [layer.weight for layer in model.modules() if isinstance(layer, _WEIGHTED_LAYERS)]
+    weights = [p for _, p in model.named_parameters(remove_duplicate=False) if p.dim() > 1]
     chosen = weights if last else weights[:-1]
     return list(dict.fromkeys(names[id(weight)] for weight in chosen if weight.requires_grad))
+
+
+def bit_trained(model: nn.Module, *, last: bool) -> list[str]:
+    """Name what FedBiF quantizes in a first model. A tensor of zeros would have no grid."""
+    return [name for name in layer_weights(model, last=last) if model.get_parameter(name).any()]

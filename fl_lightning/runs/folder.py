@@ -16,6 +16,7 @@ from typing import IO, Any, Self
 from fl_lightning.errors import InputError
 from fl_lightning.runs.observer import Row
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.imports import short_name
 
 RUN_FORMAT = 1
 _MARK = "# The settings of the fl-lightning run in this folder.\n"
@@ -86,7 +87,7 @@ class RunFolder:
         """Choose where a new run will go, without creating anything yet."""
         if out is None:
             name = "-".join(
-                dict.fromkeys([job, config.method.name, time.strftime("%Y%m%d-%H%M%S")])
+                dict.fromkeys([job, short_name(config.method.name), time.strftime("%Y%m%d-%H%M%S")])
             )
             return cls(Path("runs", name), numbered=True)
         folder = cls(Path(os.path.expanduser(out)))  # noqa: PTH111
@@ -135,6 +136,12 @@ class RunFolder:
     def require_same_data(self, fingerprint: str) -> None:
         if self.read_summary().get("data_fingerprint", fingerprint) != fingerprint:
             raise InputError(f"the data under data.root has changed since the run in {self.path}")
+
+    def require_same_model(self, fingerprint: str) -> None:
+        if self.read_summary().get("model_fingerprint", fingerprint) != fingerprint:
+            raise InputError(
+                f"the model's shapes or frozen values have changed since the run in {self.path}"
+            )
 
     def nearest_existing(self) -> Path:
         return next(p for p in (self.path, *self.path.absolute().parents) if os.path.lexists(p))

@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fl_lightning.data.batches import Normalise, as_batch
 from fl_lightning.data.federation import Federation
+from fl_lightning.data.items import classify
 from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, test_batch_size
 from fl_lightning.engines.placement import local_workers, this_machine
 from fl_lightning.engines.ray_session import uses_cluster
 from fl_lightning.errors import InputError
 from fl_lightning.machine import available_memory, format_bytes
-from fl_lightning.models.build import build_model, model_bytes
+from fl_lightning.models.build import model_bytes, outline
 from fl_lightning.models.split import halves
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
 
@@ -43,7 +46,9 @@ class Footprint:
 
 
 def estimate(config: Config, federation: Federation) -> Footprint:
-    model, clients = model_bytes(config, federation.task), config.data.clients
+    layers = outline(config, federation.task)
+    model, clients = model_bytes(layers), config.data.clients
+    frozen = sum(p.nbytes for p in layers.parameters() if not p.requires_grad)
     turns = config.train.rounds
     state = model * min(
         clients * config.method.models_kept(turns),
@@ -54,15 +59,14 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     batch = min(config.train.batch_size, max(federation.sizes))
     # A test pass keeps no graph, so it holds only a few layers' outputs at a time.
     examples = max(batch, test_batch_size(federation.task) // 4)
-    example = 0 if this_machine(config).gpus else _activation_bytes(config, federation)
+    example = 0 if this_machine(config).gpus else _activation_bytes(layers, federation)
     coding = config.method.coding_models() * model
     worker = _MODELS_IN_A_WORKER * model + coding
-    worker += examples * example
+    worker += examples * example + frozen
     server = config.method.server_models(clients) * model
     memory = _MODELS_IN_THE_SERVER * model + coding + 2 * server + (0 if on_disk else state)
     if isinstance(config.method, SplitSettings):
-        with torch.device("meta"):
-            front, _ = halves(build_model(config, federation.task), int(config.model.cut))
+        front, _ = halves(layers)
         # Each client holds a front, its gradient and momentum, and all batches are live at once.
         fronts = clients * sum(parameter.nbytes for parameter in front.parameters())
         state += 2 * fronts + model
@@ -74,25 +78,33 @@ def estimate(config: Config, federation: Federation) -> Footprint:
         workers = local_workers(config)
         in_flight = min(CALLS_AHEAD * workers * max(CALL_BYTES, model), clients * model)
         memory += workers * (worker + _PROCESS_BYTES) + 2 * in_flight
-        memory += _RAY_BYTES + federation.image_bytes
+        memory += _RAY_BYTES + federation.nbytes
     checkpoint = state + server + 2 * model
     disk = 2 * checkpoint + model + (state if on_disk and not uses_cluster(config.engine) else 0)
     return Footprint(int(memory), int(disk), int(checkpoint), on_disk)
 
 
-def _activation_bytes(config: Config, federation: Federation) -> int:
-    """Return the bytes of every layer's output for one example, found without computing any."""
-    task, sizes = federation.task, []
+@torch.no_grad()
+def _activation_bytes(model: nn.Module, federation: Federation) -> int:
+    """Return the bytes of every layer's output for one example. Our models compute none for it."""
+    sizes = []
 
-    def note(layer: object, inputs: object, output: Tensor) -> None:
-        sizes.append(output.nbytes)
+    def note(layer: object, inputs: object, output: object) -> None:
+        sizes.append(output.nbytes if isinstance(output, Tensor) else 0)
 
-    with torch.device("meta"):
-        model = build_model(config, task).eval()
-        for layer in model.modules():
-            if not any(layer.children()):
-                layer.register_forward_hook(note)
-        model(torch.empty(1, task.channels, task.height, task.width))
+    for layer in model.modules():
+        if not any(layer.children()):
+            layer.register_forward_hook(note)
+    if next(model.parameters()).is_meta:
+        model.eval()(federation.task.probe()[:1].to("meta"))
+    else:
+        normalise, draw = (
+            Normalise(federation.task, torch.device("cpu"), row_major=True),
+            Draw(0, ""),
+        )
+        with draw.as_every_default():
+            classify(model.eval(), as_batch(federation.train[:2], normalise, draw))
+        sizes = [size // 2 for size in sizes]
     return 2 * sum(sizes)  # and as much again for gradients and the allocator's slack
 
 

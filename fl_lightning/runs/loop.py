@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from fl_lightning.engines.base import Engine, Score
 from fl_lightning.errors import RunError
 from fl_lightning.models.build import build_model
+from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.runs.meter import Meter
 from fl_lightning.runs.observer import Row
 from fl_lightning.settings.imports import import_object
+from fl_lightning.settings.own import code_fingerprints
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.payload import Tensors
-from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import DIRECTIONS, Traffic
 
 if TYPE_CHECKING:
@@ -37,9 +38,11 @@ class Training:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.config = engine, engine.job.config
         self.task = engine.job.federation.task
-        self.roster, self.links = Roster.query(engine), Links(self.config)
+        self.roster, self.links = engine.roster(), Links(self.config)
         model = build_model(self.config, self.task)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.model_fingerprint = model_fingerprint(model)
+        self.code_fingerprints = code_fingerprints(self.config.own_names, self.config.objects)
         strategy = import_object(self.config.row.strategy)
         self.strategy: FederatedStrategy = strategy(self.config, self.task, model, self.roster)
         self.devices = engine.devices()
@@ -66,7 +69,7 @@ class Training:
     def run_round(self) -> Row:
         round_, began = len(self.rows) + 1, time.perf_counter()
         meter = Meter(self.engine, self.roster, self.links, round_)
-        values = {"round": round_, **self.strategy.run_round(round_, meter)}
+        values = {"round": round_, **(self.strategy.run_round(round_, meter) or {})}
         if self.config.train.tests(round_):
             values |= self._scores()
         for way in DIRECTIONS:

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 import safetensors.torch
+from torch import Tensor
 
 from fl_lightning.data.examples import Task
 from fl_lightning.errors import InputError
@@ -30,11 +30,12 @@ def write_models(
     """A file's metadata says how inputs are normalised."""
     model = build_model(config, task)
     # One entry, since safetensors writes several in a random order and runs are compared by hash.
-    metadata = {"fl-lightning": json.dumps({"format": RUN_FORMAT, **asdict(task)})}
+    metadata = {"fl-lightning": json.dumps({"format": RUN_FORMAT, **task.to_dict()})}
     for path, suffix in {path: suffix for suffix, path in _files(folder, models).items()}.items():
         assign(tensors_of(model), models[suffix])
         with replacing(path) as file:
-            file.write(safetensors.torch.save(copy_of(model.state_dict()), metadata))
+            state = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
+            file.write(safetensors.torch.save(copy_of(state), metadata))
 
 
 def read_models(folder: RunFolder, like: Mapping[str, Tensors]) -> dict[str, Tensors]:

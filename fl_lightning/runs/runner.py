@@ -5,22 +5,27 @@ import shlex
 from contextlib import ExitStack, closing, suppress
 
 import torch
+from flwr.serverapp import Grid
 
 from fl_lightning.data.federation import load_federation
 from fl_lightning.engines.base import Engine, WorkerLostError
+from fl_lightning.engines.flower import FlowerEngine
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.ray_actors import RayEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError, RunError
+from fl_lightning.models.inspection import inspect_model
 from fl_lightning.runs.checkpoints import Checkpoints
 from fl_lightning.runs.folder import Result, RunFolder
 from fl_lightning.runs.footprint import require_room
+from fl_lightning.runs.loggers import Loggers
 from fl_lightning.runs.loop import Training
 from fl_lightning.runs.model_file import write_models
 from fl_lightning.runs.observer import Observer
 from fl_lightning.runs.signals import sigterm_as_interrupt
 from fl_lightning.runs.summary import inexact_changes, summarise
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.imports import short_name
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +37,36 @@ def open_engine(job: Job) -> Engine:
     return RayEngine(job) if job.config.engine.name == "ray" else LocalEngine(job)
 
 
-def train(config: Config, folder: RunFolder, observer: Observer) -> Result:
-    """Train in a vacant folder, or go on with the run in one that the caller has locked."""
+def train(
+    config: Config,
+    folder: RunFolder,
+    observer: Observer,
+    grid: Grid | None = None,
+    loggers: Loggers | None = None,
+) -> Result:
+    """Train in a vacant folder, or go on with the run in one that the caller has locked.
+
+    With a `grid`, the clients are that Flower runtime's nodes.
+    """
     try:
         with sigterm_as_interrupt(), ExitStack() as stack:
-            return _prepared(config, folder, observer, stack).finish()
+            engine, checkpoints = _prepared(config, folder, observer, grid, stack)
+            return _Run(engine, folder, checkpoints, observer, loggers or Loggers()).finish()
     except _SHORTAGES as error:
         raise RunError(f"could not start: {error}") from error
 
 
-def _prepared(config: Config, folder: RunFolder, observer: Observer, stack: ExitStack) -> "_Run":
+def _prepared(
+    config: Config, folder: RunFolder, observer: Observer, grid: Grid | None, stack: ExitStack
+) -> tuple[Engine, Checkpoints]:
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(config.engine.threads)
-    observer.preparing(f"reading {config.data.name}")
-    federation = load_federation(config)
+    observer.preparing(f"reading {short_name(config.data.name)}")
+    federation = load_federation(config, may_lack_train=grid is not None)
+    inspect_model(config, federation)
+    if grid is not None:
+        stack.enter_context(folder.created(config))
+        return FlowerEngine(Job(config, federation), grid), Checkpoints(folder, 0)
     if not folder.is_new:
         folder.require_same_data(federation.fingerprint())
         folder.clear_scratch()
@@ -56,24 +77,31 @@ def _prepared(config: Config, folder: RunFolder, observer: Observer, stack: Exit
 
     observer.preparing("starting the clients")
     job = Job(config, federation, footprint.stows_on_disk, folder.scratch)
-    engine = stack.enter_context(closing(open_engine(job)))
-    return _Run(engine, folder, Checkpoints(folder, footprint.checkpoint), observer)
+    return stack.enter_context(closing(open_engine(job))), Checkpoints(folder, footprint.checkpoint)
 
 
 class _Run:
     def __init__(
-        self, engine: Engine, folder: RunFolder, checkpoints: Checkpoints, observer: Observer
+        self,
+        engine: Engine,
+        folder: RunFolder,
+        checkpoints: Checkpoints,
+        observer: Observer,
+        loggers: Loggers,
     ) -> None:
         self.engine, self.folder, self.observer = engine, folder, observer
-        self.checkpoints = checkpoints
+        self.checkpoints, self.loggers = checkpoints, loggers
         engine.time_limit = engine.job.config.train.time_limit(0)
         self.training = Training(engine)
+        folder.require_same_model(self.training.model_fingerprint)
         checkpoints.restore(self.training)
         before = folder.read_summary()
         if before.get("status") == "finished" and not self.training.rows:
             raise InputError(f"{folder.path} has no checkpoint left to extend the run from")
         if changes := inexact_changes(before, summarise(self.training, "running")):
             log.warning("the result will no longer be exact: %s", "; ".join(changes))
+        # A run that went on with edited code is not that code's run.
+        self._first_code = {key: before[key] for key in ["code_fingerprints"] if key in before}
         self._furthest, self._deaths, self._slowest = len(self.training.rows), 0, 0.0
 
     def finish(self) -> Result:
@@ -82,17 +110,19 @@ class _Run:
             self._record("running")
             self.folder.write_config(config)
             self.observer.training(config, self.training.parameters, self.training.rows)
+            self.loggers.begin(config, self.folder.path, len(self.training.rows))
             self._train_through_losses()
-            write_models(self.folder, config, self.training.task, self.training.strategy.models())
+            self._write_models()
             self._record("finished")
         except KeyboardInterrupt:
             with suppress(OSError):
                 self._record("interrupted")
-            log.info("stopped; to go on: %s", self._resume_command())
+            if self.engine.keeps_state:
+                log.info("stopped; to go on: %s", self._resume_command())
             raise
         except Exception as error:
             message = f"round {min(len(self.training.rows) + 1, config.train.rounds)}: {error}"
-            if isinstance(error, _SHORTAGES):
+            if isinstance(error, _SHORTAGES) and self.engine.keeps_state:
                 message += f"; when that is mended: {self._resume_command()}"
             with suppress(OSError):
                 self._record("failed", message)
@@ -126,16 +156,25 @@ class _Run:
             self.folder.append_metrics(training.run_round())
             self._slowest = max(self._slowest, training.last_round_seconds)
             self.observer.progressed(training.rows)
+            self.loggers.log(training.rows)
             if len(training.rows) > self._furthest:
                 self._furthest, self._deaths = len(training.rows), 0
-            if training.finished or self.checkpoints.due():
+            if not self.engine.keeps_state:
+                self._write_models()  # all that a stopped run can leave
+            elif training.finished or self.checkpoints.due():
                 self.checkpoints.save(training)
 
     def _record(self, status: str, error: str | None = None) -> None:
-        summary = summarise(self.training, status, error)
+        summary = summarise(self.training, status, error) | self._first_code
         self.folder.write_summary(
             summary | {"checkpoint_seconds": round(self.checkpoints.seconds, 3)}
         )
+        if status != "running":
+            self.loggers.end(status)
+
+    def _write_models(self) -> None:
+        training = self.training
+        write_models(self.folder, training.config, training.task, training.strategy.models())
 
     def _resume_command(self) -> str:
         return f"fl-lightning resume {shlex.quote(str(self.folder.path))}"

@@ -1,7 +1,6 @@
 """The content of summary.json."""
 
 import platform
-from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
@@ -24,9 +23,12 @@ def summarise(training: Training, status: str, error: str | None = None) -> dict
         summary |= _accuracy(training) | _traffic(training)
     return summary | {
         "parameters": training.parameters,
-        "task": asdict(training.task),
+        "task": training.task.to_dict(),
         "config": training.config.to_dict(),
         "data_fingerprint": training.data_fingerprint,
+        "model_fingerprint": training.model_fingerprint,
+        "code_fingerprints": training.code_fingerprints,
+        "resumable": training.engine.keeps_state,
         "versions": _versions(),
         "hardware": _hardware(training),
     }
@@ -46,7 +48,15 @@ def inexact_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
         }
 
     old, new = conditions(before or after), conditions(after)
-    return [f"{name} was {old[name]} and is {new[name]}" for name in new if old[name] != new[name]]
+    code = before.get("code_fingerprints", {}).items()
+    return [
+        *(f"{name} was {old[name]} and is {new[name]}" for name in new if old[name] != new[name]),
+        *(
+            f"the code of {k} has changed"
+            for k, v in code
+            if after["code_fingerprints"].get(k) != v
+        ),
+    ]
 
 
 def _accuracy(training: Training) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import tomli_w
-from pydantic import SerializeAsAny
+from pydantic import PrivateAttr, SerializeAsAny
 
 from fl_lightning.settings.fields import ConflictError, Section, whole
 from fl_lightning.settings.method_settings import MethodSettings
@@ -29,11 +29,27 @@ class Config(Section):
     train: TrainSettings
     network: NetworkSettings
     engine: EngineSettings
+    _objects: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _row: Method | None = PrivateAttr(None)
+
+    def holding(self, objects: dict[str, Any], row: Method) -> "Config":
+        config = self.model_copy()
+        config._objects, config._row = objects, row
+        return config
+
+    @property
+    def objects(self) -> dict[str, Any]:
+        """The user's own `method`, `data` and `model`, where the job has them."""
+        return self._objects
+
+    @property
+    def own_names(self) -> dict[str, str]:
+        return {table: getattr(self, table).name for table in self._objects}
 
     @property
     def row(self) -> Method:
         """The job's row of the method table."""
-        return METHODS[self.method.name]
+        return self._row or METHODS[self.method.name]
 
     @property
     def clients_per_round(self) -> int:
@@ -46,11 +62,19 @@ class Config(Section):
             raise ConflictError(
                 "train.clients_per_round", f"must be at most data.clients ({self.data.clients})"
             )
+        if self.train.min_replies != "auto" and self.train.min_replies > self.clients_per_round:
+            raise ConflictError(
+                "train.min_replies", f"must be at most the {self.clients_per_round} clients a round"
+            )
+        if self.data.is_own and self.data.augment:
+            raise ConflictError("data.augment", "your own Dataset must do its own augmenting")
         method, model = self.method.resolved(self.train), self.model
         network = self._resolved_network()
         if isinstance(method, SplitSettings):
-            model = model.with_cut()
-            method.check(network.group_sizes(self.data.clients), model.cuts()[int(model.cut)])
+            method.check_groups(network.group_sizes(self.data.clients))
+            if not model.is_own:
+                model = model.with_cut()
+                method.check_cut(model.cuts()[int(model.cut)])
         return self.model_copy(update={"method": method, "model": model, "network": network})
 
     def _resolved_network(self) -> NetworkSettings:
@@ -71,7 +95,7 @@ class Config(Section):
         return network.model_copy(update={"shares": shares, "mbps": mbps})
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": CONFIG_FORMAT, **self.model_dump(mode="json")}
+        return {"format": CONFIG_FORMAT, **self.model_dump(mode="json", exclude_none=True)}
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.to_dict())

@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
+from fl_lightning.settings.imports import is_reference
+
 _FLOAT32_MAX = 3.4e38
 
 
@@ -101,6 +103,19 @@ def one_of(*names: str) -> BeforeValidator:
         if name := match_name(value, names):
             return name
         raise ValueError(f"must be one of {', '.join(names)}")
+
+    return BeforeValidator(check)
+
+
+def name_or_reference(*names: str) -> BeforeValidator:
+    """One of `names`, or what the reader has resolved a user's own object to."""
+
+    def check(value: Any) -> str:
+        if is_reference(value):
+            return str(value)
+        if name := match_name(value, names):
+            return name
+        raise ValueError(f"must be one of {', '.join(names)}, or file.py:object or module:object")
 
     return BeforeValidator(check)
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.fields import match_name
-from fl_lightning.settings.imports import INSTALL_ROOT
 
+INSTALL_ROOT = Path(__file__).resolve().parents[2]
 # Found by path, not by import: many projects have a `configs` of their own.
 SHIPPED = INSTALL_ROOT / "configs"
 MAX_CONFIG_BYTES = 1_000_000

@@ -1,6 +1,7 @@
 """The method table: a name, its settings, and where its strategy and client live."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from fl_lightning.settings import split, whole_model
 from fl_lightning.settings.method_settings import MethodSettings
@@ -8,13 +9,17 @@ from fl_lightning.settings.method_settings import MethodSettings
 
 @dataclass(frozen=True)
 class Method:
-    """One row of the table. Code is named by import path, so that reading it loads no torch."""
+    """A whole method: subclasses of `Strategy`, `Client` and `MethodSettings`.
 
-    description: str
-    settings: type[MethodSettings]
-    strategy: str
-    client: str
-    codec: str | None = None
+    The table below names its classes by import path, so that reading it loads no torch.
+    """
+
+    strategy: Any
+    client: Any
+    settings: type[MethodSettings] = MethodSettings
+    _: KW_ONLY
+    description: str = ""
+    codec: Any = None
     """A class that both halves build from the method's settings, for the uplink."""
 
 
@@ -23,68 +28,68 @@ def _split(
     settings: type[MethodSettings],
     strategy: str = "strategies.split:SplitLearning",
 ) -> Method:
-    return Method(description, settings, strategy, "clients.split:SplitClient")
+    return Method(strategy, "clients.split:SplitClient", settings, description=description)
 
 
 METHODS = {
     "fedavg": Method(
-        "float32 models both ways, averaged",
-        MethodSettings,
         "strategies.fedavg:FedAvg",
         "clients.fedavg:FedAvgClient",
+        MethodSettings,
+        description="float32 models both ways, averaged",
     ),
     "signsgd": Method(
-        "the sign of each update, and a majority vote",
-        whole_model.SignSGDSettings,
         "strategies.signsgd:SignSGD",
         "clients.signsgd:SignSGDClient",
-        "fl_lightning.wire.codecs:Signs",
+        whole_model.SignSGDSettings,
+        description="the sign of each update, and a majority vote",
+        codec="fl_lightning.wire.codecs:Signs",
     ),
     "fedpaq": Method(
-        "updates quantized at one width",
-        whole_model.FedPAQSettings,
         "strategies.updates:QuantizedUpdates",
         "clients.updates:UpdateClient",
-        "fl_lightning.wire.codecs:FixedWidth",
+        whole_model.FedPAQSettings,
+        description="updates quantized at one width",
+        codec="fl_lightning.wire.codecs:FixedWidth",
     ),
     "feddq": Method(
-        "updates quantized at one step, so that widths fall",
-        whole_model.FedDQSettings,
         "strategies.updates:QuantizedUpdates",
         "clients.updates:UpdateClient",
-        "fl_lightning.wire.codecs:FixedStep",
+        whole_model.FedDQSettings,
+        description="updates quantized at one step, so that widths fall",
+        codec="fl_lightning.wire.codecs:FixedStep",
     ),
     "dadaquant": Method(
-        "updates quantized at a width for each round and client",
-        whole_model.DAdaQuantSettings,
         "strategies.dadaquant:DAdaQuant",
         "clients.dadaquant:DAdaQuantClient",
+        whole_model.DAdaQuantSettings,
+        description="updates quantized at a width for each round and client",
     ),
     "fedbif": Method(
-        "clients train and upload one bit of each weight",
-        whole_model.FedBiFSettings,
         "strategies.fedbif:FedBiF",
         "clients.fedbif:FedBiFClient",
+        whole_model.FedBiFSettings,
+        description="clients train and upload one bit of each weight",
     ),
     "topk": Method(
-        "the largest values of each update",
-        whole_model.TopKSettings,
         "strategies.updates:CompressedUpdates",
         "clients.updates:UpdateClient",
-        "fl_lightning.wire.topk:TopK",
+        whole_model.TopKSettings,
+        description="the largest values of each update",
+        codec="fl_lightning.wire.topk:TopK",
     ),
     "qsgd": Method(
-        "updates quantized in steps of their L2 norm",
-        whole_model.QSGDSettings,
         "strategies.updates:CompressedUpdates",
         "clients.updates:UpdateClient",
-        "fl_lightning.wire.qsgd:QSGD",
+        whole_model.QSGDSettings,
+        description="updates quantized in steps of their L2 norm",
+        codec="fl_lightning.wire.qsgd:QSGD",
     ),
     "thrift": Method(
-        "a fraction of a bit a parameter, both ways",
-        whole_model.ThriftSettings,
         "strategies.thrift:Thrift",
         "clients.thrift:ThriftClient",
+        whole_model.ThriftSettings,
+        description="a fraction of a bit a parameter, both ways",
     ),
     "sfl": _split("split learning, sending all activations", split.SplitSettings),
     "sample-reduce": _split("split, on a part of each epoch", split.SampleReduceSettings),

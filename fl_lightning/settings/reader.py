@@ -14,7 +14,10 @@ from fl_lightning.errors import InputError
 from fl_lightning.settings.config import CONFIG_FORMAT, Config
 from fl_lightning.settings.fields import ConflictError, Section, match_name
 from fl_lightning.settings.files import find_config, parse_value, read_toml
-from fl_lightning.settings.methods import METHODS
+from fl_lightning.settings.imports import is_reference, label_of, short_name
+from fl_lightning.settings.methods import METHODS, Method
+from fl_lightning.settings.own import OWN_TABLES, resolve
+from fl_lightning.settings.own_method import fixed_settings, own_row
 
 DEFAULT_CONFIG = "digits"
 DEFAULT_METHOD = "fedavg"
@@ -36,11 +39,24 @@ class Entry:
     file: Path | None = None
 
     @property
+    def folder(self) -> Path:
+        """What a relative path in it starts from."""
+        return self.file.parent if self.file else Path()
+
+    @property
     def place(self) -> str:
         return f" in {self.file}" if self.file else ""
 
+    @property
+    def is_object(self) -> bool:
+        """Whether this names a model, data or method by the thing itself."""
+        is_name = match_name(self.key, [f"{table}.name" for table in OWN_TABLES])
+        is_plain = self.value is None or isinstance(self.value, str | int | float | os.PathLike)
+        return bool(is_name) and not (self.file or is_plain)
+
     def refused(self, problem: str) -> InputError:
-        shown = json.dumps(self.value, default=str, ensure_ascii=False)
+        value = label_of(self.value) if self.is_object else self.value
+        shown = json.dumps(value, default=str, ensure_ascii=False)
         shown = shown if len(shown) <= 80 else f"{shown[:77]}..."
         return InputError(f"{self.key} = {shown}{self.place}: {problem}")
 
@@ -82,7 +98,7 @@ def flatten(document: Mapping[str, Any]) -> dict[str, Any]:
 
 def _entries(table: Mapping[str, Any], file: Path | None, prefix: str = "") -> Iterator[Entry]:
     for key, value in table.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and (file or f"{prefix}{key}" != "data.name"):
             yield from _entries(value, file, f"{prefix}{key}.")
         else:
             head, dot, rest = f"{prefix}{key}".partition(".")
@@ -90,13 +106,34 @@ def _entries(table: Mapping[str, Any], file: Path | None, prefix: str = "") -> I
             yield Entry(head + dot + rest, value, file)
 
 
+def _last(entries: list[Entry], key: str) -> Entry | None:
+    return next((entry for entry in reversed(entries) if match_name(entry.key, [key])), None)
+
+
 def _method_name(entries: list[Entry], default: str) -> str:
-    for entry in reversed(entries):
-        if match_name(entry.key, ["method.name"]):
-            if name := match_name(entry.value, METHODS):
-                return name
-            raise entry.refused(f"must be one of {', '.join(METHODS)}")
-    return default
+    """Return one of the table's names, or what a user's method is called within its module."""
+    entry = _last(entries, "method.name")
+    if entry is None:
+        return default
+    if entry.is_object or is_reference(entry.value):
+        return ":" + short_name(label_of(entry.value) if entry.is_object else entry.value)
+    if name := match_name(entry.value, METHODS):
+        return name
+    raise entry.refused(f"must be one of {', '.join(METHODS)}, or file.py:object or module:object")
+
+
+def _own(entries: list[Entry]) -> tuple[dict[str, str], dict[str, Any], Method | None]:
+    """Import the user's own parts. Return their names and objects, and their method's row."""
+    names, objects, row = {}, {}, None
+    for table in OWN_TABLES:
+        entry = _last(entries, f"{table}.name")
+        if entry and (entry.is_object or is_reference(entry.value)):
+            try:
+                names[table], objects[table] = resolve(entry.value, entry.folder)
+                row = own_row(objects[table]) if table == "method" else row
+            except ValueError as error:
+                raise entry.refused(str(error)) from error.__cause__
+    return names, objects, row
 
 
 def _preset(entries: list[Entry], method: str) -> Iterator[Entry]:
@@ -113,17 +150,21 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
     files_method = _method_name(in_file, DEFAULT_METHOD)
     method = _method_name(overrides, files_method)
     dropped = ("presets.",) if method == files_method else ("presets.", "method.")
-    tables = {**TABLES, "method": METHODS[method].settings}
+    names, objects, row = _own([*in_file, *overrides])
+    row, method = row or METHODS[method], names.get("method", method)
+    fixed = _entries(fixed_settings(objects.get("method"), row), None, "method.")
+    tables = {**TABLES, "method": row.settings}
     known = ["seed", *(f"{name}.{key}" for name, cls in tables.items() for key in cls.model_fields)]
 
     given = {"data.root": Entry("data.root", "data")}
     kept = (entry for entry in in_file if not entry.key.startswith(dropped))
-    for entry in (*_preset(in_file, method), *kept, *overrides):
+    for entry in (*_preset(in_file, method), *kept, *fixed, *overrides):
         key = match_name(entry.key, known)
         if key is None:
             raise InputError(f"unknown setting {entry.key}{entry.place}; {_hint(entry.key, known)}")
         given[key] = entry
     values = {key: entry.value for key, entry in given.items()}
+    values |= {f"{table}.name": name for table, name in names.items()}
     values |= {"method.name": method, "data.root": _absolute(given["data.root"])}
 
     def validated(cls: type[S], prefix: str, **tables: Section) -> S:
@@ -133,7 +174,11 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
         except ValidationError as error:
             first = error.errors()[0]
             problem = first["msg"].removeprefix("Value error, ")
-            if first["type"].startswith("bool"):
+            if first["type"] == "missing":
+                problem = "has no default, and must be given"
+            elif not first["loc"]:
+                raise InputError(f"[{prefix.rstrip('.')}]: {problem}") from None
+            elif first["type"].startswith("bool"):
                 problem = "must be true or false"
             elif len(first["loc"]) > 1:
                 problem = f"each value {problem}"
@@ -141,7 +186,7 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
 
     try:
         built = {name: validated(cls, f"{name}.") for name, cls in tables.items()}
-        return validated(Config, "", **built).resolved()
+        return validated(Config, "", **built).holding(objects, row).resolved()
     except ConflictError as conflict:
         if conflict.key in given:
             raise given[conflict.key].refused(conflict.problem) from None
@@ -151,8 +196,7 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
 def _absolute(entry: Entry) -> Path:
     if not isinstance(entry.value, str | os.PathLike) or "\0" in str(entry.value):
         raise entry.refused("must be a path, in quotes")
-    base = entry.file.parent if entry.file else Path()
-    return Path(os.path.realpath(base / os.path.expanduser(entry.value)))  # noqa: PTH111
+    return Path(os.path.realpath(entry.folder / os.path.expanduser(entry.value)))  # noqa: PTH111
 
 
 def _hint(key: str, known: list[str]) -> str:

@@ -8,11 +8,13 @@ from fl_lightning.settings.fields import (
     ConflictError,
     Section,
     listed,
+    name_or_reference,
     one_of,
     ray_address,
     real,
     whole,
 )
+from fl_lightning.settings.imports import is_reference
 
 MAX_CLIENTS = 10_000
 DATASETS = ("digits", "cifar10", "cifar100", "svhn", "fashion-mnist", "mnist", "folder", "npz")
@@ -26,7 +28,7 @@ _CUTS = {
 
 
 class DataSettings(Section):
-    name: Annotated[str, one_of(*DATASETS)] = "digits"
+    name: Annotated[str, name_or_reference(*DATASETS)] = "digits"
     """The data set."""
     root: Path = Path("data")
     """The folder that holds the data set or receives its download; for `npz`, the file."""
@@ -47,15 +49,24 @@ class DataSettings(Section):
     image_size: Annotated[int | Literal["auto"], whole(1, 4096, word="auto")] = "auto"
     """`folder` only: resize to squares of this side. `auto` takes the commonest size."""
 
+    @property
+    def is_own(self) -> bool:
+        return is_reference(self.name)
+
 
 class ModelSettings(Section):
-    name: Annotated[str, one_of(*MODELS)] = "cnn"
+    name: Annotated[str, name_or_reference(*MODELS)] = "cnn"
     """The architecture."""
     widths: Annotated[tuple[Annotated[int, whole(1, 8192)], ...], listed(16)] = (16, 32, 64)
     """`cnn` only: the channels of each convolution."""
     cut: Annotated[int | Literal["auto"], whole(0, word="auto")] = "auto"
     """Split methods only: the convolutions (for ResNet20, the blocks) on the client. `auto` is 3
-    for VGG11, 5 for ResNet20, and all but the last for `cnn`."""
+    for VGG11, 5 for ResNet20, and all but the last for `cnn`. Of your own `nn.Sequential` it counts
+    the layers, and `auto` gives the client half of those that have parameters."""
+
+    @property
+    def is_own(self) -> bool:
+        return is_reference(self.name)
 
     def cuts(self) -> dict[int, int]:
         """Return the channels at each place where the model can be cut."""
@@ -101,8 +112,12 @@ class TrainSettings(Section):
     round_timeout: Annotated[float | Literal["auto"], real(above=0, at_most=1e7, word="auto")] = (
         "auto"
     )
-    """The seconds after which a Ray worker that has not answered counts as hung. `auto` is 20
-    times the slowest round so far and at least 10 minutes, or 6 hours in the first round."""
+    """The seconds after which a Ray worker counts as hung, or a round under `flwr run` goes on
+    without a node. `auto` is 20 times the slowest round so far and at least 10 minutes, or 6 hours
+    in the first round."""
+    min_replies: Annotated[int | Literal["auto"], whole(1, word="auto")] = "auto"
+    """The run stops if fewer clients answer in a round. `auto` stops only where no real node
+    answers, never for `network.dropout`."""
 
     def tests(self, round_: int) -> bool:
         return round_ % self.evaluate_every == 0 or round_ == self.rounds

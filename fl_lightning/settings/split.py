@@ -38,8 +38,11 @@ class SplitSettings(QuantizingSettings):
         """Return the number of groups that these settings are for, if it matters."""
         return len(getattr(self, self.per_group)) if self.per_group else None
 
-    def check(self, group_sizes: list[int], cut_channels: int) -> None:
-        """Raise a ConflictError unless these settings fit the groups and the cut."""
+    def check_cut(self, channels: int) -> None:
+        """Raise a ConflictError unless these settings fit a cut with so many channels."""
+
+    def check_groups(self, group_sizes: list[int]) -> None:
+        """Raise a ConflictError unless these settings fit the groups."""
         if self.groups() not in (None, len(group_sizes)):
             raise ConflictError(
                 f"method.{self.per_group}",
@@ -92,13 +95,15 @@ class HetBLSettings(SplitSettings):
 
     per_group = "channels"
 
-    def check(self, group_sizes: list[int], cut_channels: int) -> None:
-        super().check(group_sizes, cut_channels)
-        if max(self.channels) > cut_channels:
+    def check_cut(self, channels: int) -> None:
+        if max(self.channels) > channels:
             raise ConflictError(
                 "method.channels",
-                f"each must be between 1 and {cut_channels}, the channels at this model.cut",
+                f"each must be between 1 and {channels}, the channels at this model.cut",
             )
+
+    def check_groups(self, group_sizes: list[int]) -> None:
+        super().check_groups(group_sizes)
         if list(self.channels) != sorted(self.channels):
             raise ConflictError("method.channels", "must list the narrowest (slowest group) first")
         used = {self.width(group) for group, size in enumerate(group_sizes) if size}

@@ -32,7 +32,7 @@ class Received:
     values: Tensor
     """What was sent, and so what a gradient is returned for."""
     activations: Tensor
-    """count × height × width × channels, computed from `values`."""
+    """Computed from `values`, in the shape in which they were sent."""
     labels: Tensor
 
 
@@ -45,7 +45,7 @@ def write_batch(
     generator: torch.Generator,
 ) -> tuple[Tensor, Payload]:
     """Return the values that are sent, still in the client's graph, and the payload."""
-    values = activations.permute(0, 2, 3, 1).flatten(1)
+    values = activations.flatten(1)
     payload = {"labels": labels.cpu().numpy().astype(label_type(classes)).tobytes()}
     if kept is not None:
         positions = values.detach().abs().topk(kept, sorted=False).indices
@@ -57,7 +57,7 @@ def write_batch(
 def read_batch(
     payload: Payload,
     count: int,
-    shape: tuple[int, int, int],
+    shape: tuple[int, ...],
     classes: int,
     kept: int | None,
     codec: Codec,

@@ -4,13 +4,16 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import import_object
+from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.wire.codes import read_codes, write_codes
 from fl_lightning.wire.packing import MAX_BITS
 from fl_lightning.wire.payload import decode_number, decode_plain, encode_number, encode_plain
@@ -18,11 +21,18 @@ from fl_lightning.wire.rounding import stochastic_round
 
 
 class Codec(ABC):
-    @abstractmethod
-    def encode(self, tensor: Tensor, generator: torch.Generator) -> bytes: ...
+    """A way to compress one tensor. Its constructor's arguments are its settings.
+
+    It keeps nothing between calls: many clients share one, and the server has another.
+    """
 
     @abstractmethod
-    def decode(self, data: bytes, shape: Sequence[int]) -> Tensor: ...
+    def encode(self, tensor: Tensor, generator: torch.Generator) -> bytes:
+        """Return all that `decode` needs but the shape. Draw any randomness from `generator`."""
+
+    @abstractmethod
+    def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
+        """Return a float32 tensor on the CPU."""
 
 
 class Plain(Codec):
@@ -113,5 +123,14 @@ def at_width(bits: int | str, entropy: bool) -> Codec:
 
 def method_codec(config: Config) -> Codec:
     """Build the codec that the job's row of the method table names."""
-    codec: type[Codec] = import_object(str(config.row.codec))
-    return codec(**config.method.model_dump(include=set(inspect.signature(codec).parameters)))
+    return build_codec(config.row.codec, config.method)
+
+
+def build_codec(codec: Any, settings: MethodSettings) -> Codec:
+    """`codec` is an import path, a class, or an instance whose fields the settings may replace."""
+    codec = import_object(codec)
+    if not (inspect.isclass(codec) or is_dataclass(codec)):
+        return cast(Codec, codec)
+    build: Any = codec if inspect.isclass(codec) else partial(replace, cast(Any, codec))
+    wanted = inspect.signature(codec if inspect.isclass(codec) else type(codec)).parameters
+    return cast(Codec, build(**{name: value for name, value in settings if name in wanted}))

@@ -19,7 +19,7 @@ def encode_keeping_error(
 
     def attempt(values: Tensor) -> tuple[bytes, Tensor]:
         data = codec.encode(values, generator)
-        return data, codec.decode(data, tensor.shape).to(tensor.device)
+        return data, codec.decode(data, tensor.shape).reshape(tensor.shape).to(tensor.device)
 
     data, sent = attempt(tensor)
     overlap, energy = float((sent * tensor).sum()), float(sent.square().sum())

@@ -4,20 +4,24 @@ from flwr.app import Array, ArrayRecord, Message, MessageType, RecordDict
 
 from fl_lightning.wire.payload import Payload, WireError
 
-_RECORD = "payload"
+RECORD = "payload"
 _RAW = "fl-lightning.bytes"  # any stype but NumPy's makes Flower carry the bytes as they are
+
+
+def raw_array(data: bytes) -> Array:
+    return Array("uint8", (len(data),), _RAW, data)
 
 
 def to_record(payload: Payload) -> RecordDict:
     arrays = ArrayRecord()
     for name, data in payload.items():
-        arrays[name] = Array("uint8", (len(data),), _RAW, data)
-    return RecordDict({_RECORD: arrays})
+        arrays[name] = raw_array(data)
+    return RecordDict({RECORD: arrays})
 
 
 def from_record(content: RecordDict) -> Payload:
     # Anything beside the payload would cross the wire uncounted.
-    if list(content) != [_RECORD] or not isinstance(arrays := content[_RECORD], ArrayRecord):
+    if list(content) != [RECORD] or not isinstance(arrays := content[RECORD], ArrayRecord):
         raise WireError(f"a message must hold one payload, not the records {list(content)}")
     return {name: array.data for name, array in arrays.items()}
 

@@ -17,6 +17,11 @@ def introduction(client: int, examples: int) -> Payload:
     return {"client": encode_count(client), "examples": encode_count(examples)}
 
 
+def read_introduction(answer: Message) -> tuple[int, int]:
+    payload = from_record(answer.content)
+    return decode_count(part(payload, "client")), decode_count(part(payload, "examples"))
+
+
 @dataclass(frozen=True)
 class Roster:
     """The node id and the number of examples of each client, by client number."""
@@ -32,8 +37,7 @@ class Roster:
             node = message.metadata.src_node_id
             if message.has_error():
                 raise RunError(f"node {node} could not start: {message.error.reason}")
-            payload = from_record(message.content)
-            client, size = (decode_count(part(payload, key)) for key in ("client", "examples"))
+            client, size = read_introduction(message)
             answers.append((client, node, size))
         clients, node_ids, sizes = zip(*sorted(answers), strict=True)
         if clients != tuple(range(len(queries))):

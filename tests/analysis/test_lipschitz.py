@@ -24,7 +24,7 @@ def test_it_matches_the_closed_form_for_a_linear_softmax_model(job):
     torch.manual_seed(0)
     linear, test, task = nn.Linear(64, 10), job.federation.held_out["test"], job.federation.task
     weight, bias, y = linear.weight.detach().numpy(), linear.bias.detach().numpy(), test.labels
-    inputs = (test.images.numpy().reshape(-1, 64) / 255 - task.mean[0]) / task.std[0]
+    inputs = (test.inputs.numpy().reshape(-1, 64) / 255 - task.mean[0]) / task.std[0]
     p = softmax(inputs @ weight.T + bias, axis=1)
     # ∂p_y/∂x = p_y · (W_y − Σ_c p_c W_c) / std
     gradients = p[np.arange(len(y)), y, None] * (weight[y] - p @ weight) / task.std[0]

@@ -4,8 +4,8 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
+from fl_lightning._halves.clients.whole_model import Classifier
 
-from clients.whole_model import Classifier
 from fl_lightning.data.batches import Batches
 from fl_lightning.models.build import build_model
 from tests.jobs import finish, small_training

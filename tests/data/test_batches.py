@@ -17,7 +17,7 @@ def test_each_epoch_holds_every_example_once_in_a_new_order():
 
 def test_training_pixels_come_out_standardised():
     federation = small_job().federation
-    inputs = Normalise(federation.task, torch.device("cpu"))(federation.train.images)
+    inputs = Normalise(federation.task, torch.device("cpu"))(federation.train.inputs)
     assert inputs.shape == (100, 1, 8, 8)
     assert (inputs.mean(), inputs.std(correction=0)) == pytest.approx((0, 1), abs=1e-5)
 
@@ -36,7 +36,7 @@ def test_augmenting_gives_every_shift_and_nothing_else(mirror):
 def test_validation_examples_are_taken_from_the_clients():
     federation = small_job({"data.validation": 0.25}).federation
     training, validation = (
-        {image.numpy().tobytes() for image in examples.images}
+        {image.numpy().tobytes() for image in examples.inputs}
         for examples in (federation.train, federation.held_out["validation"])
     )
     assert (len(training), len(validation), len(training | validation)) == (75, 25, 100)

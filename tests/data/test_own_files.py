@@ -20,7 +20,7 @@ def from_npz(x=X, y=Y, **others):
 
 def assert_clean(dataset, images=X):
     for split in (dataset.train, dataset.test):
-        assert np.array_equal(split.images, images)
+        assert np.array_equal(split.inputs, images)
         assert split.labels.tolist() == Y.tolist()
     assert len(dataset.classes) == 3
 
@@ -114,11 +114,11 @@ def test_stray_files_other_suffixes_and_val_change_nothing(root):
 def test_odd_sizes_and_modes_are_brought_to_the_commonest(root):
     Image.new("L", (20, 11), 200).save(root / "train/cat/00.png")
     Image.fromarray(np.full((6, 6), 100 * 257, np.uint16)).save(root / "train/cat/01.png")
-    images = from_folder(root).train.images
+    images = from_folder(root).train.inputs
     assert (images[0] == 200).all()
     assert (images[1] == 100).all()
     assert np.array_equal(images[2:], X[2:])
-    assert from_folder(root, image_size=4).train.images.shape == (12, 4, 4, 3)
+    assert from_folder(root, image_size=4).train.inputs.shape == (12, 4, 4, 3)
 
 
 def test_a_class_missing_from_one_split_keeps_the_others_numbers(root):

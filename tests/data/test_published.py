@@ -45,7 +45,7 @@ def write_idx(folder, suffix, encode):
 
 
 def assert_holds(examples, images):
-    assert np.array_equal(examples.images, images)
+    assert np.array_equal(examples.inputs, images)
     assert examples.labels.tolist() == LABELS
 
 

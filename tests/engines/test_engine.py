@@ -60,7 +60,7 @@ def test_the_test_pass_equals_one_plain_forward_pass(monkeypatch):
     row, task, test = training.run_round(), training.task, training.engine.job.federation.held_out
     model = build_model(training.config, task).eval()
     model.load_state_dict(training.strategy.weights)
-    images, labels = test["test"].images, test["test"].labels
+    images, labels = test["test"].inputs, test["test"].labels
     with torch.no_grad():
         logits = model((images.permute(0, 3, 1, 2) / 255 - task.mean[0]) / task.std[0])
     assert row["accuracy"] == (logits.argmax(1) == labels).sum().item() / 60

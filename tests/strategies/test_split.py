@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fl_lightning.data.batches import Batches
 from fl_lightning.data.examples import Task
-from fl_lightning.models.build import build_model
+from fl_lightning.models.build import build_model, outline
 from fl_lightning.models.split import ENCODER, halves, output_shape
 from fl_lightning.wire.activations import read_batch, write_batch
 from fl_lightning.wire.codecs import Plain
@@ -169,7 +169,7 @@ def test_sample_reduce_sends_a_part_of_each_epoch():
 def test_top_k_sends_the_largest_with_positions_and_gets_only_their_gradient():
     activations = torch.tensor([0.1, 5.0, 0.0, 3.0, 0.2, 0.3, 4.0, 0.0]).view(1, 1, 2, 4)
     sent, payload = write_batch(
-        activations.requires_grad_(), torch.tensor([7]), 10, 3, Plain(), None
+        activations.requires_grad_().view(1, 2, 4, 1), torch.tensor([7]), 10, 3, Plain(), None
     )
     assert {name: len(data) for name, data in payload.items()} == {
         "labels": 1,
@@ -225,9 +225,10 @@ def test_no_tensor_outlives_its_epoch():
 def test_the_table_of_cuts_matches_the_models(model):
     config = small_config({"model.name": model})
     task = Task(32, 32, ("a", "b"), (0,) * 3, (1,) * 3)
-    with torch.device("meta"):
-        built = build_model(config, task)
-    shapes = {cut: output_shape(halves(built, cut)[0], task) for cut in config.model.cuts()}
+    shapes = {}
+    for cut in config.model.cuts():
+        cut_there = small_config({"model.name": model, "method.name": "sfl", "model.cut": cut})
+        shapes[cut] = output_shape(halves(outline(cut_there, task))[0], task)
     assert {cut: shape[2] for cut, shape in shapes.items()} == config.model.cuts()
     known = {
         "cnn": {1: (16, 16, 4), 2: (8, 8, 8)},

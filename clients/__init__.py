@@ -1,1 +1,0 @@
-"""The client half of each method. Private to fl-lightning."""

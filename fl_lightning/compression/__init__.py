@@ -1,0 +1,1 @@
+"""Compression for an existing Flower app. Nothing here imports Ray or Lightning."""

@@ -1,0 +1,1 @@
+"""A job under Flower's own runtimes: its simulation, or a SuperLink with SuperNodes."""

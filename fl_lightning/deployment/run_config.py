@@ -1,0 +1,39 @@
+"""From Flower's run config, with its keys `config`, `set` and `out`, to a job. No torch here."""
+
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fl_lightning.runs.folder import RunFolder
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config
+
+# A word runs on to the next key=, so that a list or a path may hold spaces.
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S|\s(?!\s*[\w.-]+=))+""")
+
+
+def read_job(
+    run_config: Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    app: Path | None = None,
+) -> Config:
+    words = _WORD.findall(str(run_config.get("set", "")).strip())
+    return read_config(_source(run_config, app), parse_overrides(words) | dict(overrides or {}))
+
+
+def vacant_folder(run_config: Mapping[str, Any], config: Config) -> RunFolder:
+    name = Path(str(run_config.get("config") or DEFAULT_CONFIG)).stem
+    return RunFolder.vacant(str(run_config.get("out", "")) or None, name, config)
+
+
+def _source(run_config: Mapping[str, Any], app: Path | None) -> str:
+    """A file in the app's bundle comes first, since every node has the same one.
+
+    Flower tells an app where its bundle is only by putting it on the import path.
+    """
+    name = str(run_config.get("config") or DEFAULT_CONFIG)
+    bundles = (Path(entry) for entry in sys.path if Path(entry, ".info", "CONTENT").is_file())
+    files = (folder / name for folder in ([app] if app else bundles))
+    return str(next((file for file in files if file.is_file()), name))

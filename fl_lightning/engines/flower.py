@@ -1,0 +1,113 @@
+"""Clients on Flower's own runtimes: its simulation, or SuperNodes. The server tests by itself.
+
+All above this sees the same node ids as under our engines, whatever becomes of the real ones.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+from flwr.app import DEFAULT_TTL, Message
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from fl_lightning.engines.base import Engine
+from fl_lightning.engines.flower_nodes import Directory, polling
+from fl_lightning.engines.flower_private import FIRST_NODE_ID
+from fl_lightning.engines.local import LocalEngine
+from fl_lightning.engines.worker import Job, Worker
+from fl_lightning.models.build import build_model
+from fl_lightning.models.inspection import model_fingerprint
+from fl_lightning.wire.briefing import UNBRIEFED, Briefing
+from fl_lightning.wire.roster import Roster
+
+log = logging.getLogger(__name__)
+
+_LEAST_GATHERING_SECONDS = 120
+_THE_APPS_OWN_ERRORS = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
+
+
+class FlowerEngine(LocalEngine):
+    keeps_state = False
+
+    def __init__(self, job: Job, grid: Grid) -> None:
+        Engine.__init__(self, job, workers=1, run=grid.run)
+        task = job.federation.task
+        briefing = Briefing(task, model_fingerprint(build_model(job.config, task)))
+        self._grid, self._directory = grid, Directory(grid, briefing)
+        self._late: set[str] = set()
+        """Replies that are no longer wanted, but that the SuperLink holds until they are pulled."""
+
+    def _build_workers(self) -> None:
+        self._worker = Worker(self.job, clients=[])
+
+    def roster(self) -> Roster:
+        clients = self.job.config.data.clients
+        self._directory.gather(clients, max(self._limit, _LEAST_GATHERING_SECONDS))
+        sizes = tuple(self._directory.sizes[client] for client in range(clients))
+        return Roster(tuple(self.get_node_ids()), sizes)
+
+    @property
+    def _limit(self) -> float:
+        return self.time_limit or DEFAULT_TTL
+
+    def stream(self, messages: Iterable[Message]) -> Iterator[Message]:
+        """Yield, in the clients' order, the replies that come in time."""
+        requests = {m.metadata.dst_node_id - FIRST_NODE_ID: m for m in messages}
+        replies = self._collect(requests) if requests else {}
+        if silent := sorted(requests.keys() - replies.keys()):
+            round_ = requests[silent[0]].metadata.group_id
+            log.warning("round %s: no reply from client %s", round_, ", ".join(map(str, silent)))
+        for client in sorted(replies):
+            reply = replies.pop(client)
+            if reply.has_error():
+                yield Message(reply.error, reply_to=requests[client])
+            else:
+                yield Message(reply.content, reply_to=requests[client])
+
+    def _collect(self, requests: dict[int, Message]) -> dict[int, Message]:
+        """Wait for nodes that are online, and for others only while too few have replied."""
+        directory, least = self._directory, self.job.config.train.min_replies
+        enough = min(len(requests), 1 if least == "auto" else least)
+        replies: dict[int, Message] = {}
+        tried: dict[int, int | None] = {}
+        awaited: dict[str, tuple[int, int]] = {}
+        for _ in polling(self._limit):
+            directory.refresh()
+            nodes = {k: directory.reachable(k) for k in requests if k not in replies}
+            due = [(k, node) for k, node in nodes.items() if node and tried.get(k) != node]
+            self.resent += [requests[client] for client, _ in due if client in tried]
+            tried |= due
+            awaited |= zip(self._push(requests, due), due, strict=True)
+
+            wanted = [*awaited, *self._late]
+            for reply in self._grid.pull_messages(wanted) if wanted else ():
+                self._late.discard(key := reply.metadata.reply_to_message_id)
+                client, node = awaited.pop(key, (-1, -1))
+                if directory.node_of.get(client) != node:  # late, or from a node since replaced
+                    continue
+                if reply.has_error() and reply.error.reason == UNBRIEFED:
+                    directory.brief_again(client)
+                    directory.refresh()
+                    tried[client] = None
+                elif not reply.has_error() or reply.error.code in _THE_APPS_OWN_ERRORS:
+                    replies[client] = reply
+
+            is_working = any(directory.reachable(k) == node for k, node in awaited.values())
+            may_come = is_working or directory.expects_newcomers or None in tried.values()
+            if len(replies) == len(requests) or (len(replies) >= enough and not may_come):
+                break
+        self._late |= awaited.keys()
+        return replies
+
+    def _push(self, requests: dict[int, Message], due: list[tuple[int, int]]) -> Iterable[str]:
+        messages = [
+            Message(
+                requests[client].content,
+                node,
+                requests[client].metadata.message_type,
+                group_id=requests[client].metadata.group_id,
+                ttl=max(DEFAULT_TTL, 2 * self._limit),
+            )
+            for client, node in due
+        ]
+        return self._grid.push_messages(messages) if messages else ()

@@ -1,0 +1,75 @@
+"""Finding out, before training, whether a job's model suits its data and its method."""
+
+import hashlib
+
+import torch
+from torch import Tensor, nn
+
+from fl_lightning.data.batches import Normalise, as_batch
+from fl_lightning.data.federation import Federation
+from fl_lightning.data.items import classify
+from fl_lightning.errors import InputError
+from fl_lightning.models.build import build_model
+from fl_lightning.models.own import lightning_package
+from fl_lightning.models.tensors import tensors_of, trained_names
+from fl_lightning.seeding import Draw
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.imports import describe
+from fl_lightning.settings.own import blaming
+
+
+def inspect_model(config: Config, federation: Federation) -> None:
+    if not config.model.is_own:
+        if not federation.task.channels:
+            raise InputError(
+                f"model.name = {config.model.name} needs float images of channels × height × "
+                f"width, but the inputs are {_inputs(federation)}; give your own model"
+            )
+        return
+    model = build_model(config, federation.task)
+    with blaming("model.name", config.model.name):
+        if not trained_names(model):
+            raise InputError("it has no parameter to train")
+        _require_logits(model, federation)
+        if lightning_package(model) and not _overrides(model, "configure_optimizers"):
+            raise InputError("it has a training_step, and so needs configure_optimizers too")
+
+
+def _overrides(model: nn.Module, method: str) -> bool:
+    return sum(method in vars(cls) for cls in type(model).__mro__) > 1
+
+
+def _inputs(federation: Federation) -> str:
+    task = federation.task
+    return f"{task.dtype} of shape {task.input_shape}" if task.shape != () else "several tensors"
+
+
+@torch.no_grad()
+def _require_logits(model: nn.Module, federation: Federation) -> None:
+    task, draw = federation.task, Draw(0, "probe")
+    normalise = Normalise(task, torch.device("cpu"), row_major=True)
+    try:
+        with draw.as_every_default():
+            batch = as_batch(federation.held_out["test"][:3], normalise, draw)
+            logits, labels = classify(model.eval(), batch)
+    except Exception as error:
+        raise InputError(
+            f"its forward fails on inputs that are {_inputs(federation)}: {describe(error)}"
+        ) from error
+    wanted = (len(labels), len(task.classes))
+    if not isinstance(logits, Tensor) or logits.shape != wanted:
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
+        raise InputError(
+            f"the data has {wanted[1]} classes, so the output for {wanted[0]} examples must have "
+            f"shape {wanted}, but it has {found}"
+        )
+
+
+def model_fingerprint(model: nn.Module) -> str:
+    """Return a hash of what training takes for granted: the shapes, and the frozen values."""
+    digest, changing = hashlib.sha256(), tensors_of(model)
+    digest.update(repr([(name, tuple(t.shape)) for name, t in changing.items()]).encode())
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            digest.update(parameter.detach().cpu().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Any Flower app on our pinned Ray actors. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""The server half of each method. Private to fl-lightning."""
