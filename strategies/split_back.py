@@ -5,6 +5,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from fl_lightning.data.batches import row_major
 from fl_lightning.models.build import place
 from fl_lightning.models.devices import own_device
 from fl_lightning.models.optimizer import momentum_of, set_lr, sgd
@@ -25,7 +26,7 @@ class Back:
         self._optimizer = sgd(self._backs.train().parameters(), 0.0, config.train)
 
     def __call__(self, activations: Tensor, width: int) -> Tensor:
-        activations = activations.contiguous() if self._row_major else activations
+        activations = row_major(activations) if self._row_major else activations
         return cast(Tensor, self._backs[str(width)](activations))
 
     def step(self, loss: Tensor, round_: int) -> None:

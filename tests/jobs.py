@@ -111,3 +111,10 @@ def record_payloads(engine):
 
     engine._call = recording
     return seen
+
+
+def simulate(*arguments):
+    program = Path(COMMAND).with_name("flower-simulation")
+    return subprocess.run(
+        [program, *map(str, arguments)], capture_output=True, text=True, timeout=240
+    )

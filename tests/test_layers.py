@@ -16,7 +16,8 @@ def imports_of(path):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
+            elif isinstance(node, ast.ImportFrom) and node.level != 1:
+                assert node.level == 0
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
@@ -24,7 +25,7 @@ def imports_of(path):
     "package", ["strategies", "clients", *(f"fl_lightning/{n}" for n in GROUND)]
 )
 def test_the_two_halves_and_their_ground_import_nothing_above_them(package):
-    allowed = (package.replace("/", "."), *(f"fl_lightning.{name}" for name in GROUND))
+    allowed = tuple(f"fl_lightning.{name}" for name in GROUND)
     ours = ("fl_lightning", "strategies", "clients")
     imported = imports_of(REPOSITORY / package)
     assert [
@@ -54,10 +55,21 @@ def test_the_local_engine_works_without_ray():
     assert "ray" not in loaded
 
 
-def test_a_shadowed_package_is_reported_by_name(tmp_path):
-    (tmp_path / "strategies.py").write_text("raise SystemExit('the user module ran')")
-    script = (
-        "import fl_lightning.settings.imports as i; i.import_object('strategies.fedavg:FedAvg')"
+def test_a_users_strategies_and_clients_and_ours_leave_each_other_alone(tmp_path):
+    (tmp_path / "strategies.py").write_text("NAME = 'theirs'")
+    (tmp_path / "clients").mkdir()
+    (tmp_path / "clients/base.py").write_text("NAME = 'theirs'")
+    loaded_after(
+        f"import clients.base, fl_lightning; fl_lightning.run('digits', {SMALL})\n"
+        "import strategies; assert strategies.NAME == clients.base.NAME"
     )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "strategies.py shadows fl-lightning's own package `strategies`" in result.stderr
+
+
+def test_compressing_an_app_loads_neither_ray_nor_lightning():
+    loaded = loaded_after(
+        "from fl_lightning import CompressedStrategy, CompressionMod\n"
+        "from flwr.serverapp.strategy import FedAvg\n"
+        "CompressionMod(), CompressedStrategy(FedAvg(), 'topk')"
+    )
+    assert "fl_lightning.compression.channel" in loaded
+    assert {"ray", "lightning", "pytorch_lightning", "strategies", "clients"}.isdisjoint(loaded)

@@ -1,8 +1,10 @@
 import os
 import subprocess
 import sys
+import tomllib
 import zipfile
 
+import fl_lightning
 from tests.jobs import REPOSITORY, SMALL, words
 
 
@@ -24,3 +26,8 @@ def test_the_wheel_runs_a_shipped_config_from_another_folder(tmp_path):
     )
     assert output.startswith(str(tmp_path / "site"))
     assert "round 3/3" in output
+
+
+def test_the_version_that_flower_reads_is_the_packages():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    assert project["version"] == fl_lightning.__version__

@@ -17,6 +17,11 @@ from fl_lightning.settings.config import Config
 _NOT_MIRRORED = {"digits", "mnist", "svhn"}
 
 
+def row_major(images: Tensor) -> Tensor:
+    """Not `contiguous`, which leaves an image of one channel looking channels-last."""
+    return images.clone(memory_format=torch.contiguous_format)
+
+
 class Normalise:
     """Turns stored pixels (0 to 255, channels last) into a model's input. A user's data is one.
 
@@ -34,7 +39,7 @@ class Normalise:
         if self._is_ready:
             return stored.clone()  # a model may work in place
         images = torch.addcmul(self._shift, stored.float(), self._scale).permute(0, 3, 1, 2)
-        return images.contiguous() if self._row_major else images
+        return row_major(images) if self._row_major else images
 
     def by_pixel(self, gradient: Tensor) -> Tensor:
         """Turn a gradient by a model's input into one by pixels from 0 to 1."""

@@ -50,8 +50,8 @@ class Dataset:
     classes: tuple[str, ...]
     task: "Task | None" = None
     """Of a user's data, which is used as it is."""
-    owners: np.ndarray | None = None
-    """The client of each training example, if the data came split."""
+    sizes: tuple[int, ...] = ()
+    """Of each client's part of the training set, in order, if the data came split."""
     train_is_test: bool = False
     """Whether only one of the two was read, and stands in for the other."""
 

@@ -79,12 +79,13 @@ def load_federation(config: Config, *, may_lack_train: bool = False) -> Federati
 
 def _partition(config: Config, dataset: Dataset, rows: np.ndarray) -> list[np.ndarray]:
     settings = config.data
-    if dataset.owners is not None:
+    if dataset.sizes:
         if settings.partition != "iid":
             raise InputError(f"data.partition = {settings.partition}: the data is already split")
-        shares = [np.flatnonzero(dataset.owners[rows] == k) for k in range(settings.clients)]
-        if (given := dataset.owners[-1] + 1) != settings.clients:
+        if (given := len(dataset.sizes)) != settings.clients:
             raise InputError(f"data.clients = {settings.clients}: the data is split among {given}")
+        owners = np.repeat(np.arange(given), dataset.sizes)[rows]
+        shares = [np.flatnonzero(owners == client) for client in range(given)]
         if empty := [client for client, share in enumerate(shares) if not len(share)]:
             raise InputError(f"data.name = {settings.name}: client {empty[0]} has no examples")
         return shares

@@ -45,8 +45,7 @@ def read_own(config: Config, *, train_only: bool = False) -> Dataset:
                 raise InputError(f"training inputs have shape {shape}, test inputs {test_shape}")
         classes = _classes(sets[0], int(max(train.labels.max(), test.labels.max())) + 1)
         task = Task.of_tensors(_one_input(as_tensors(_first(sets))), classes)
-        owners = np.repeat(np.arange(len(sets)), [len(each) for each in sets]) if shares else None
-        return Dataset(train, test, classes, task, owners)
+        return Dataset(train, test, classes, task, tuple(map(len, sets)) if shares else ())
 
 
 def _splits(own: Any) -> tuple[Any, Any]:

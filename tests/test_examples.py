@@ -1,0 +1,48 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+import fl_lightning
+from tests.jobs import REPOSITORY, outcome, simulate, small_run
+
+EXAMPLES = REPOSITORY / "examples"
+
+
+def test_own_model_and_data_give_one_result_as_a_scripts_objects_on_ray_and_as_paths(tmp_path):
+    script = [sys.executable, EXAMPLES / "own_model_and_data.py"]
+    subprocess.run(script, check=True, capture_output=True, timeout=240)
+    result = fl_lightning.run(
+        EXAMPLES / "own_model_and_data.toml", {"engine.name": "local"}, out="a"
+    )
+    assert outcome("a") == outcome(next(tmp_path.glob("runs/*")))
+    assert result.accuracy > 0.93
+
+
+def test_the_new_codec_is_short_and_sends_two_bits_a_value():
+    assert len((EXAMPLES / "new_codec.py").read_text().splitlines()) < 30
+    job = {"method.name": f"{EXAMPLES}/new_codec.py:Ternary", "method.threshold": 0.5}
+    result = small_run(job | {"data.train_size": 400, "train.rounds": 5})
+    # 36, 4, 4, 288, 8, 8, 320 and 10 values, each tensor with a scale.
+    codes = sum(4 + -(-count // 4) for count in (36, 4, 4, 288, 8, 8, 320, 10))
+    assert result.summary["bytes_by_kind"]["uplink"]["codes"] == 5 * 3 * codes
+    assert result.accuracy > 0.5
+
+
+def test_the_new_method_is_fedavg_without_momentum_and_resumes_with_it():
+    job = {"method.name": f"{EXAMPLES}/new_method.py:fedavgm"}
+    plain = outcome(small_run({"method.name": "fedavg"}).folder)
+    assert outcome(small_run(job | {"method.momentum": 0}).folder) == plain
+    stopped = small_run(job | {"train.rounds": 2}).folder
+    fl_lightning.resume(stopped, {"train.rounds": 3})
+    assert outcome(stopped) == outcome(small_run(job).folder) != plain
+    with pytest.raises(fl_lightning.InputError, match=r"method.momentum = 1: .*less than 1"):
+        small_run(job | {"method.momentum": 1})
+
+
+def test_the_compressed_app_learns_on_a_twentieth_of_the_bytes():
+    result = simulate("--app", EXAMPLES / "compressed-app", "--num-supernodes", 4)
+    assert result.returncode == 0, result.stderr
+    assert float(re.findall(r"'accuracy': (0\.\d+)", result.stderr)[-1]) > 0.92
+    assert float(re.search(r"([\d.]+)× less", result.stderr)[1]) > 20
