@@ -43,5 +43,7 @@ def test_thrift_survives_a_supernode_that_is_killed_and_started_again(cluster):
     cluster.start_node(1)
     assert "client 1 is back" in cluster.finished(folder)
     expected, last = small_run(job).metrics[-1], read_metrics(folder)[-1]
-    assert int(last["downlink_bytes"]) == pytest.approx(4 / 3 * expected["downlink_bytes"], rel=0.05)
+    assert int(last["downlink_bytes"]) == pytest.approx(
+        4 / 3 * expected["downlink_bytes"], rel=0.05
+    )
     assert float(last["loss"]) == pytest.approx(expected["loss"], rel=0.05)
