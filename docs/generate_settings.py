@@ -22,7 +22,8 @@ def table(title: str, cls: type[Section], keys: Iterable[str], names: Iterable[s
         default = DEFAULT_METHOD if field.is_required() else field.default
         meaning = " ".join(str(field.description).split())
         if key == "name" and names:
-            meaning += " One of " + ", ".join(f"`{name}`" for name in names) + "."
+            meaning += " One of " + ", ".join(f"`{name}`" for name in names)
+            meaning += ", or [your own](your-own.md)."
         lines.append(f"| `{key}` | `{json.dumps(default, default=str)}` | {meaning} |")
     return "\n".join(lines) + "\n"
 

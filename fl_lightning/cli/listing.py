@@ -16,7 +16,8 @@ def print_all() -> None:
     _print_table("Configs (fl-lightning run NAME)", titles)
     _print_table("Methods (method.name)", {name: _describe(row) for name, row in METHODS.items()})
     print(f"Data sets (data.name)\n  {', '.join(DATASETS)}\n")
-    print(f"Models (model.name)\n  {', '.join(MODELS)}")
+    print(f"Models (model.name)\n  {', '.join(MODELS)}\n")
+    print("Each of the three names may also be your own, as file.py:object or module:object.")
 
 
 def _describe(row: Method) -> str:
