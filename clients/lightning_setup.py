@@ -16,6 +16,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from fl_lightning.data.items import Batch
+from fl_lightning.models.own import in_training
 
 _PACKAGES = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _LOGGERS = (*_PACKAGES, *(f"{package}.utilities.rank_zero" for package in _PACKAGES))
@@ -72,7 +73,7 @@ def fit(
             barebones=True,
         )
         try:
-            trainer.fit(module.train(), batches)
+            trainer.fit(in_training(module), batches)
         except SystemExit as stop:
             if not isinstance(stop.__context__, KeyboardInterrupt):
                 # Lightning would answer SIGTERM with status 0.

@@ -40,7 +40,12 @@ class _Watch:
         for optimizer in trainer.optimizers:
             optimizer.register_step_post_hook(self._take_back)
             for group in optimizer.param_groups:
-                group["lr"] = group["lr"] * self._lr_factor
+                for key in group.keys() & {"lr", "initial_lr"}:
+                    group[key] = group[key] * self._lr_factor
+        for config in trainer.lr_scheduler_configs:
+            config.strict = False  # nothing is logged here for a scheduler to watch
+            if rates := getattr(config.scheduler, "base_lrs", None):
+                config.scheduler.base_lrs = [rate * self._lr_factor for rate in rates]
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fl_lightning.data.batches import Batches, Shard
 from fl_lightning.data.items import inputs_of, label_key
 from fl_lightning.models.optimizer import momentum_of, set_lr, sgd
+from fl_lightning.models.own import in_training
 from fl_lightning.models.split import halves, narrowed, width_last
 from fl_lightning.models.tensors import assign, tensors_of, trained_names
 from fl_lightning.settings.config import Config
@@ -133,7 +134,7 @@ class SplitClient(Client):
 
     def _revive(self, shard: Shard, state: ClientState) -> _Live:
         front, _ = halves(self.model)
-        layers = narrowed(front, self.settings.width(self.group_of[shard.client])).train()
+        layers = in_training(narrowed(front, self.settings.width(self.group_of[shard.client])))
         module = Front(layers, self.config.train)
         optimizer = module.configure_optimizers()
         with quietly():

@@ -85,6 +85,20 @@ class WholeModelClient(Client):
         for name, parameter in self._frozen.items():
             if parameter._version != versions[name]:
                 raise RuntimeError(f"{name} was frozen, and so is never sent, but it has changed")
+        if self.config.model.is_own:
+            self._follow_the_model()
         loss = torch.as_tensor(total) / (settings.local_epochs * len(shard))
         require_finite([loss, *self.tensors.values()])
         return {"examples": encode_count(len(shard)), "loss": encode_number(float(loss))}
+
+    def _follow_the_model(self) -> None:
+        """A model may assign new buffers as it trains. New parameters would never be sent."""
+        now = tensors_of(self.model)
+        if now.keys() != self.tensors.keys() or any(
+            isinstance(old, nn.Parameter) and now[name] is not old
+            for name, old in self.tensors.items()
+        ):
+            raise RuntimeError(
+                "the model replaced, froze or thawed layers in training; do so in __init__"
+            )
+        self.tensors.update(now)

@@ -9,6 +9,7 @@ from fl_lightning.data.batches import row_major
 from fl_lightning.models.build import place
 from fl_lightning.models.devices import own_device
 from fl_lightning.models.optimizer import momentum_of, set_lr, sgd
+from fl_lightning.models.own import in_training
 from fl_lightning.models.split import with_own_norms
 from fl_lightning.models.tensors import tensors_of
 from fl_lightning.settings.config import Config
@@ -23,7 +24,7 @@ class Back:
         place(layers, self.device, config.model)
         self._row_major = config.model.is_own
         self._backs = nn.ModuleDict({str(width): with_own_norms(layers) for width in widths})
-        self._optimizer = sgd(self._backs.train().parameters(), 0.0, config.train)
+        self._optimizer = sgd(in_training(self._backs).parameters(), 0.0, config.train)
 
     def __call__(self, activations: Tensor, width: int) -> Tensor:
         activations = row_major(activations) if self._row_major else activations

@@ -84,7 +84,7 @@ def test_a_client_needs_only_its_record_between_messages(method):
         reply = answer(message)
         for node in worker._nodes.values():
             node.state = ClientState.from_record(node.state.to_record())
-        for tensor in worker._tensors.values():
+        for tensor in worker._model.state_dict().values():
             tensor.data.fill_(7)
         return reply
 
@@ -159,7 +159,7 @@ def test_the_papers_joined_batches_give_one_result_on_both_engines(actors, clien
 def test_it_trains_and_repeats_on_a_gpu(method):
     first, second = (small_training(job(method, **{"engine.device": "cuda"})) for _ in range(2))
     assert finish(first) == finish(second)
-    assert all(tensor.is_cuda for tensor in first.engine._worker._tensors.values())
+    assert all(tensor.is_cuda for tensor in first.engine._worker._model.state_dict().values())
     assert first.rows[0]["loss"] == pytest.approx(undisturbed(method)[0]["loss"], rel=0.2)
 
 

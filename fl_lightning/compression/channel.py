@@ -85,7 +85,8 @@ class Channel:
     def pack(self, messages: Iterable[Message], *, again: bool = False) -> list[Message]:
         messages, before = list(messages), dict(self._latest)
         for message in messages:
-            self._open[message.metadata.dst_node_id] = {}  # earlier ones have been given up on
+            if _carries_a_model(message):  # the node's earlier ones have been given up on
+                self._open[message.metadata.dst_node_id] = {}
             self.traffic.uncompressed_bytes += 0 if again else weight_of(message)
         packed = [self._packed(message, before) for message in messages]
         self.traffic.downlink_bytes += sum(map(weight_of, packed))
@@ -125,9 +126,9 @@ class Channel:
         return {r.message.metadata.message_type for r in self._open.get(node, {}).values()}
 
     def _packed(self, message: Message, before: dict[str, _Model]) -> Message:
-        facts, records = message.metadata, array_records(message.content)
-        if facts.message_type.partition(".")[0] not in _CARRY_MODELS or not records:
+        if not _carries_a_model(message):
             return message
+        facts, records = message.metadata, array_records(message.content)
         base, copies = self._held.get(facts.dst_node_id, (0, {}))
         copies, content = dict(copies), without_header(message.content)
         models = {key: self._model(key, record, before) for key, record in records.items()}
@@ -186,6 +187,11 @@ class Channel:
                 content[key] = copy.model.layout.restored(record, changed(start, change))
         self._held[reply.metadata.src_node_id] = request.header.serial, request.copies
         return make_message(reply.metadata, content)
+
+
+def _carries_a_model(message: Message) -> bool:
+    category = message.metadata.message_type.partition(".")[0]
+    return category in _CARRY_MODELS and bool(array_records(message.content))
 
 
 def _failed(reply: Message, reason: str) -> Message:

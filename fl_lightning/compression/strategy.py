@@ -65,6 +65,12 @@ class CompressedStrategy(Strategy):
         self.strategy, self._channel = strategy, Channel(Codecs.named(codec, settings))
         self._grid: Grid | None = None
 
+    def __getattr__(self, name: str) -> Any:
+        """The wrapped strategy's own methods and attributes stay within reach."""
+        if name == "strategy":
+            raise AttributeError(name)
+        return getattr(self.strategy, name)
+
     @property
     def traffic(self) -> Traffic:
         """Has `uplink_bytes`, `downlink_bytes`, `uncompressed_bytes` and `saving`, so far."""

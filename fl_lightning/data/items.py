@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fl_lightning.errors import InputError
 
 LABEL_KEYS = ("label", "labels", "target", "y")
+_NO_INPUTS = ("id", "idx", "index")
 
 Batch = Any
 
@@ -59,7 +60,10 @@ def inputs_of(item: Any) -> tuple[Sequence[Any], dict[str, Tensor]]:
     key = label_key(item)
     if not isinstance(item, Mapping):
         return item[:-1], {}
-    named = {name: each for name, each in item.items() if name != key and isinstance(each, Tensor)}
+    skipped = (key, *_NO_INPUTS)
+    named = {
+        name: it for name, it in item.items() if name not in skipped and isinstance(it, Tensor)
+    }
     return (list(named.values()), {}) if len(named) == 1 else ((), named)
 
 

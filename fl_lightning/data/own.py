@@ -23,27 +23,34 @@ _TEST_SHARE = 5  # a Dataset that comes alone gives one example in this many for
 _MOST_CLASSES = 1_000_000
 
 
-def read_own(config: Config, *, train_only: bool = False) -> Dataset:
+def read_own(config: Config, node: int | None = None) -> Dataset:
+    """For a `node` with data of its own, read only what it trains on."""
     settings, own = config.data, config.objects["data"]
     with blaming("data.name", settings.name), Draw(config.seed, "data").as_every_default():
         if callable(own) and not isinstance(own, torch_data.Dataset):
             own = call_with(own, root=settings.root, clients=settings.clients, seed=config.seed)
+        if isinstance(own, list) and len(own) == settings.clients == 2:
+            raise InputError("a list of two could be two clients; give (train, test) as a tuple")
         given_train, given_test = _splits(own)
         shares = _shares(given_train)
+        if node is not None:
+            shares, given_test = shares[node : node + 1] if len(shares) > 1 else shares, None
         sets = [_indexable(each) for each in shares or [given_train]]
-        train, shape = _read(torch_data.ConcatDataset(sets), "training")
-        if train_only:
+        tests = [] if given_test is None else _shares(given_test) or [given_test]
+        tests = [_indexable(each) for each in tests]
+        names = _class_names([*sets, *tests])
+        train, shape = _read(sets, names, "training")
+        if tests:
+            test, test_shape = _read(tests, names, "test")
+            if test_shape != shape:
+                raise InputError(f"training inputs have shape {shape}, test inputs {test_shape}")
+        elif node is not None:
             test = train
-        elif given_test is None:
+        else:
             order = Draw(config.seed, "test split").for_numpy().permutation(len(train))
             count = max(1, len(train) // _TEST_SHARE)
             train, test = train[np.sort(order[count:])], train[np.sort(order[:count])]
-        else:
-            tests = [_indexable(each) for each in _shares(given_test) or [given_test]]
-            test, test_shape = _read(torch_data.ConcatDataset(tests), "test")
-            if test_shape != shape:
-                raise InputError(f"training inputs have shape {shape}, test inputs {test_shape}")
-        classes = _classes(sets[0], int(max(train.labels.max(), test.labels.max())) + 1)
+        classes = _classes(names, int(max(train.labels.max(), test.labels.max())) + 1)
         task = Task.of_tensors(_one_input(as_tensors(_first(sets))), classes)
         return Dataset(train, test, classes, task, tuple(map(len, sets)) if shares else ())
 
@@ -102,8 +109,9 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
             yield from _tensors_in(each)
 
 
-def _read(dataset: Any, name: str) -> tuple[Examples, list[tuple[int, ...]]]:
-    """Go through a Dataset once. Return its examples, and the shapes of one's inputs."""
+def _read(sets: list[Any], names: list[str], name: str) -> tuple[Examples, list[tuple[int, ...]]]:
+    """Go through Datasets once. Return their examples, and the shapes of one's inputs."""
+    dataset: Any = torch_data.ConcatDataset(sets)
     if not len(dataset):
         raise InputError(f"the {name} set is empty")
     digest, labels, before = hashlib.sha256(), [], default_states()
@@ -126,15 +134,50 @@ def _read(dataset: Any, name: str) -> tuple[Examples, list[tuple[int, ...]]]:
             digest.update(tensor.numpy().tobytes())
         if stack is not None:
             stack[row] = tensors[0]
-    numbers = torch.tensor(labels)
-    if stack is not None and default_states() == before:  # or its transforms are random
+    numbers = _renumbered(torch.tensor(labels), sets, names)
+    is_seeded = _repeats(dataset)
+    if stack is not None and is_seeded and default_states() == before:  # or transforms are random
         return Examples(stack, numbers), shapes
-    return Examples(Unread(dataset, np.arange(len(dataset)), digest.digest()), numbers), shapes
+    fingerprint = digest.digest() if is_seeded else b""
+    return Examples(Unread(dataset, np.arange(len(dataset)), fingerprint), numbers), shapes
 
 
-def _classes(dataset: Any, count: int) -> tuple[str, ...]:
+def _repeats(dataset: Any) -> bool:
+    """Return False for a Dataset that draws from a generator of its own, which no seed reaches."""
+
+    def sample() -> list[bytes]:
+        with Draw(0, "sample").as_every_default():
+            items = [as_tensors(dataset[row]) for row in range(min(len(dataset), 32))]
+        return [tensor.numpy().tobytes() for tensor in _tensors_in(items)]
+
+    return sample() == sample()
+
+
+def _names_in(dataset: Any) -> list[str]:
+    while isinstance(dataset, torch_data.Subset):
+        dataset = dataset.dataset
+    names = getattr(dataset, "classes", ())
+    return list(map(str, names)) if isinstance(names, list | tuple) else []
+
+
+def _class_names(sets: list[Any]) -> list[str]:
+    """Return the classes, if all the Datasets name theirs."""
+    named = [_names_in(each) for each in sets]
+    if not all(named):
+        return []
+    return named[0] if named.count(named[0]) == len(named) else sorted(set().union(*named))
+
+
+def _renumbered(labels: Tensor, sets: list[Any], names: list[str]) -> Tensor:
+    """An ImageFolder numbers only the classes that it has."""
+    parts = list(labels.split([len(each) for each in sets]))
+    for index, own in enumerate(map(_names_in, sets)):
+        if names and own != names:
+            parts[index] = torch.tensor([names.index(name) for name in own])[parts[index]]
+    return torch.cat(parts)
+
+
+def _classes(names: list[str], count: int) -> tuple[str, ...]:
     if count > _MOST_CLASSES:
         raise InputError(f"a label is {count - 1}; classes must be numbered from 0")
-    named = getattr(dataset, "classes", ())
-    is_usable = isinstance(named, list | tuple) and len(named) == count
-    return tuple(map(str, named if is_usable else range(count)))
+    return tuple(names[:count] if len(names) >= count else map(str, range(count)))

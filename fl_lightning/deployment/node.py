@@ -1,9 +1,9 @@
 """The ClientApp's work: setting a client up from its node's config, for one message at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -76,7 +76,7 @@ class _Site:
     """What a process keeps between messages. In a simulation it serves many nodes."""
 
     config: Config
-    has_own_data: bool
+    has_own_root: bool
     briefing: Briefing | None = None
 
     def node(self, number: int, briefing: Briefing, state: ClientState) -> Node:
@@ -88,9 +88,9 @@ class _Site:
 
     def _set_up(self, briefing: Briefing) -> None:
         config, task, device = self.config, briefing.task, clients_device(self.config.engine)
-        if self.has_own_data:
-            examples = own_examples(config, task)
-            self._share = lambda client: examples
+        # A published set is the same everywhere, so its root only says where this copy lies.
+        if self.has_own_root and (config.data.is_own or config.data.name in ("folder", "npz")):
+            self._share: Callable[[int], Examples] = cache(partial(own_examples, config, task))
         else:
             federation = load_federation(config)
             if federation.task != task:
@@ -110,11 +110,11 @@ def _site(run_id: int, run_config: tuple[Any, ...], overrides: tuple[Any, ...]) 
     return _Site(read_job(dict(run_config), dict(overrides)), "data.root" in dict(overrides))
 
 
-def own_examples(config: Config, task: Task) -> Examples:
+def own_examples(config: Config, task: Task, number: int) -> Examples:
     """Return all training examples under a node's own root, numbered as the server's classes."""
     settings = config.data
     if settings.is_own:
-        dataset = read_own(config, train_only=True)
+        dataset = read_own(config, number)
         shape = dataset.task.shape if dataset.task else None
     else:
         if task.height == task.width:

@@ -67,6 +67,8 @@ class Engine(BaseGrid):
         self.workers = workers
         self.time_limit: float | None = None
         """The seconds to wait for a call to a worker in another process."""
+        self.has_timed_out = False
+        """Whether a round has gone on after waiting out `time_limit`. Its reader clears it."""
         self.resent: list[Message] = []
         """Messages that went out a second time, until the meter has counted them."""
         self._message_ids = itertools.count()

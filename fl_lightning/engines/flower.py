@@ -4,6 +4,7 @@ All above this sees the same node ids as under our engines, whatever becomes of 
 """
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from flwr.app import DEFAULT_TTL, Message
@@ -23,6 +24,8 @@ from fl_lightning.wire.roster import Roster
 log = logging.getLogger(__name__)
 
 _LEAST_GATHERING_SECONDS = 120
+_MOST_SENDS = 3
+"""Of one message, to a client whose process keeps dying."""
 _THE_APPS_OWN_ERRORS = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
 
 
@@ -69,35 +72,44 @@ class FlowerEngine(LocalEngine):
         directory, least = self._directory, self.job.config.train.min_replies
         enough = min(len(requests), 1 if least == "auto" else least)
         replies: dict[int, Message] = {}
-        tried: dict[int, int | None] = {}
+        sends: Counter[int] = Counter()
         awaited: dict[str, tuple[int, int]] = {}
+
+        def due() -> list[tuple[int, int]]:
+            unanswered = (k for k in requests if k not in replies and sends[k] < _MOST_SENDS)
+            reachable = {(k, node) for k in unanswered if (node := directory.reachable(k))}
+            return sorted(reachable - set(awaited.values()))
+
         for _ in polling(self._limit):
             directory.refresh()
-            nodes = {k: directory.reachable(k) for k in requests if k not in replies}
-            due = [(k, node) for k, node in nodes.items() if node and tried.get(k) != node]
-            self.resent += [requests[client] for client, _ in due if client in tried]
-            tried |= due
-            awaited |= zip(self._push(requests, due), due, strict=True)
-
-            wanted = [*awaited, *self._late]
-            for reply in self._grid.pull_messages(wanted) if wanted else ():
-                self._late.discard(key := reply.metadata.reply_to_message_id)
-                client, node = awaited.pop(key, (-1, -1))
-                if directory.node_of.get(client) != node:  # late, or from a node since replaced
-                    continue
-                if reply.has_error() and reply.error.reason == UNBRIEFED:
-                    directory.brief_again(client)
-                    directory.refresh()
-                    tried[client] = None
-                elif not reply.has_error() or reply.error.code in _THE_APPS_OWN_ERRORS:
-                    replies[client] = reply
-
+            sending = due()
+            self.resent += [requests[client] for client, _ in sending if sends[client]]
+            sends.update(client for client, _ in sending)
+            awaited |= zip(self._push(requests, sending), sending, strict=True)
+            replies |= self._pull(awaited)
             is_working = any(directory.reachable(k) == node for k, node in awaited.values())
-            may_come = is_working or directory.expects_newcomers or None in tried.values()
+            may_come = is_working or due() or directory.expects_newcomers
             if len(replies) == len(requests) or (len(replies) >= enough and not may_come):
                 break
+        else:
+            self.has_timed_out = True
         self._late |= awaited.keys()
         return replies
+
+    def _pull(self, awaited: dict[str, tuple[int, int]]) -> Iterator[tuple[int, Message]]:
+        """Yield the clients' own answers. Any reply, even of a failure, ends the wait for it."""
+        wanted = [*awaited, *self._late]
+        for reply in self._grid.pull_messages(wanted) if wanted else ():
+            self._late.discard(key := reply.metadata.reply_to_message_id)
+            client, node = awaited.pop(key, (-1, -1))
+            if self._directory.node_of.get(client) != node:  # late, or from a node since replaced
+                continue
+            if reply.has_error() and reply.error.reason == UNBRIEFED:
+                self._directory.brief_again(client)
+            elif not reply.has_error() or reply.error.code in _THE_APPS_OWN_ERRORS:
+                yield client, reply
+            else:
+                log.warning("client %d: %s", client, reply.error.reason)
 
     def _push(self, requests: dict[int, Message], due: list[tuple[int, int]]) -> Iterable[str]:
         messages = [

@@ -57,6 +57,8 @@ class Directory:
     def refresh(self) -> None:
         """Brief the nodes that are new, and take in the answers that have come."""
         self._online = set(self._grid.get_node_ids())
+        # One that was away before it was admitted may come back mended, under the same id.
+        self._asked &= self._online | {*self.node_of.values()}
         if new := sorted(self._online - self._asked):
             queries = [Message(to_record(self._briefing), node, MessageType.QUERY) for node in new]
             self._queries |= zip(self._grid.push_messages(queries), new, strict=True)
@@ -76,13 +78,13 @@ class Directory:
 
     @property
     def expects_newcomers(self) -> bool:
-        return not self._online.isdisjoint(self._queries.values())
+        return bool(self._online & {*self._queries.values()} or self._online - self._asked)
 
     def brief_again(self, client: int) -> None:
         self._asked.discard(self.node_of.pop(client, -1))
 
     def _admit(self, node: int, client: int, size: int) -> None:
-        if not self._has_begun and self.reachable(client):
+        if not self._has_begun and self.reachable(client) not in (None, node):
             self._refuse(f"two nodes have partition-id {client}")
         elif self._has_begun and size != self.sizes[client]:
             self._refuse(f"client {client} is back with {size} examples, not {self.sizes[client]}")

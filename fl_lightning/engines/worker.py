@@ -61,7 +61,6 @@ class Worker:
         self._stowage = scratch / f"fl-{job.attempts[-1]}-{secrets.token_hex(4)}"
         self._model = build_model(config, task)
         place(self._model, self._device, config.model)
-        self._tensors = tensors_of(self._model)
         self._normalise = Normalise(task, self._device, row_major=config.model.is_own)
         self._held_out = {name: e.to(self._device) for name, e in job.federation.held_out.items()}
 
@@ -90,7 +89,8 @@ class Worker:
         self, weights: Payload, split: str, batches: Sequence[slice]
     ) -> list[tuple[float, float]]:
         """Return each batch's summed loss and number of right answers."""
-        assign(self._tensors, read_plain(weights, self._tensors))
+        tensors = tensors_of(self._model)
+        assign(tensors, read_plain(weights, tensors))
         self._model.eval()
         scores = []
         for rows in batches:

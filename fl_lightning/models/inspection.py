@@ -1,9 +1,13 @@
 """Finding out, before training, whether a job's model suits its data and its method."""
 
 import hashlib
+import logging
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fl_lightning.data.batches import Normalise, as_batch
 from fl_lightning.data.federation import Federation
@@ -16,6 +20,8 @@ from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import describe
 from fl_lightning.settings.own import blaming
+
+log = logging.getLogger(__name__)
 
 
 def inspect_model(config: Config, federation: Federation) -> None:
@@ -33,6 +39,15 @@ def inspect_model(config: Config, federation: Federation) -> None:
         _require_logits(model, federation)
         if lightning_package(model) and not _overrides(model, "configure_optimizers"):
             raise InputError("it has a training_step, and so needs configure_optimizers too")
+    if lightning_package(model) and _has_scheduler(model):
+        log.warning("the model's scheduler starts afresh each round; train.schedule spans rounds")
+
+
+def _has_scheduler(model: Any) -> bool:
+    with suppress(Exception):  # it may need its Trainer
+        leaves = tree_leaves(model.configure_optimizers())
+        return any(isinstance(leaf, torch.optim.lr_scheduler.LRScheduler) for leaf in leaves)
+    return False
 
 
 def _overrides(model: nn.Module, method: str) -> bool:

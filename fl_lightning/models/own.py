@@ -1,7 +1,9 @@
 """A user's own model: an `nn.Module`, or a class or function that makes one."""
 
 import copy
-from typing import Any
+import inspect
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +16,25 @@ from fl_lightning.settings.own import call_with
 
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 
+M = TypeVar("M", bound=nn.Module)
+
 
 def build_own(own: Any, task: Task) -> nn.Module:
     if not callable(own):
         raise InputError(f"must be an nn.Module, or make one, but is a {type(own).__name__}")
+    is_class = inspect.isclass(own)
     if not isinstance(own, nn.Module):
+        if inspect.isfunction(own) and inspect.getfullargspec(inspect.unwrap(own)).varkw:
+            own = partial(own, num_classes=len(task.classes))  # as torchvision's and timm's take it
         shape = task.input_shape
         channels = shape[0] if shape else None
         own = call_with(own, num_classes=len(task.classes), in_channels=channels, input_shape=shape)
     if not isinstance(own, nn.Module):
         raise InputError(f"must return an nn.Module, not {type(own).__name__}")
     # Even a function's result may be an object that its author still holds.
-    model = copy.deepcopy(own).to("cpu", torch.float32)
+    model = (own if is_class else copy.deepcopy(own)).to("cpu", torch.float32)
+    for layer in model.modules():
+        vars(layer)["rests"] = model.training and not layer.training
     if any(map(nn.parameter.is_lazy, model.parameters())):
         with torch.no_grad():
             model.eval()(task.probe())
@@ -34,7 +43,14 @@ def build_own(own: Any, task: Task) -> nn.Module:
         if isinstance(layer, _BatchNorm):
             layer.register_forward_pre_hook(_rest_on_a_lone_value)
             layer.register_forward_hook(_wake)
-    return model.train()
+    return in_training(model)
+
+
+def in_training(model: M) -> M:
+    """Switch to training mode, but for the layers that a user had put in evaluation mode."""
+    for layer in model.train().modules():
+        layer.training = layer.training and not vars(layer).get("rests")
+    return model
 
 
 def _rest_on_a_lone_value(layer: Any, inputs: tuple[Tensor, ...]) -> None:

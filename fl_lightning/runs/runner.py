@@ -154,7 +154,10 @@ class _Run:
         while not training.finished:
             self.engine.time_limit = training.config.train.time_limit(self._slowest)
             self.folder.append_metrics(training.run_round())
-            self._slowest = max(self._slowest, training.last_round_seconds)
+            # A wait must not count as work, or the limit would grow with each one.
+            waited = self.engine.time_limit if self.engine.has_timed_out else 0
+            self._slowest = max(self._slowest, training.last_round_seconds - waited, 1e-3)
+            self.engine.has_timed_out = False
             self.observer.progressed(training.rows)
             self.loggers.log(training.rows)
             if len(training.rows) > self._furthest:

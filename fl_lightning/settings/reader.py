@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from fl_lightning.errors import InputError
 from fl_lightning.settings.config import CONFIG_FORMAT, Config
 from fl_lightning.settings.fields import ConflictError, Section, match_name
 from fl_lightning.settings.files import find_config, parse_value, read_toml
-from fl_lightning.settings.imports import is_reference, label_of, short_name
+from fl_lightning.settings.imports import GIVEN, is_reference, label_of, short_name
 from fl_lightning.settings.methods import METHODS, Method
 from fl_lightning.settings.own import OWN_TABLES, resolve
 from fl_lightning.settings.own_method import fixed_settings, own_row
@@ -158,7 +159,9 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
 
     given = {"data.root": Entry("data.root", "data")}
     kept = (entry for entry in in_file if not entry.key.startswith(dropped))
-    for entry in (*_preset(in_file, method), *kept, *fixed, *overrides):
+    # An instance that is passed in overrides the file. One that the file names gives defaults.
+    layers = (kept, fixed) if method.startswith(GIVEN) else (fixed, kept)
+    for entry in chain(_preset(in_file, method), *layers, overrides):
         key = match_name(entry.key, known)
         if key is None:
             raise InputError(f"unknown setting {entry.key}{entry.place}; {_hint(entry.key, known)}")

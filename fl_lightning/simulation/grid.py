@@ -2,6 +2,7 @@
 
 import itertools
 import traceback
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,9 +51,9 @@ class AppGrid(BaseGrid):
         self._actors = [actor.remote() for _ in range(self.workers)]
         self._starts = [actor.start.remote(project, run.run_id, nodes) for actor in self._actors]
         self._ids = map(str, itertools.count())
-        self._calls: dict[str, tuple[Any, str]] = {}
-        self.errors: dict[str, list[str | None]] = {}
-        """For each type of message, the error or None in each reply since it was last sent."""
+        self._calls: dict[str, tuple[Any, str, int]] = {}
+        self.errors: defaultdict[str, dict[int, str | None]] = defaultdict(dict)
+        """For each type of message, each node's last error, or None if it has since answered."""
 
     def await_start(self) -> None:
         self._results(self._starts)
@@ -66,7 +67,7 @@ class AppGrid(BaseGrid):
             ids.append(next(self._ids))
             set_message_id(message, ids[-1])
             actor = self._actors[(node - FIRST_NODE_ID) % self.workers]
-            self._calls[ids[-1]], self.errors[kind] = (actor.answer.remote(message), kind), []
+            self._calls[ids[-1]] = actor.answer.remote(message), kind, node
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
@@ -77,8 +78,9 @@ class AppGrid(BaseGrid):
     ) -> list[Message]:
         ids = self.push_messages(messages)
         replies = self._pull(ids, timeout)
-        for late in ids:
-            self._calls.pop(late, None)
+        for late in self._calls.keys() & ids:
+            _, kind, node = self._calls.pop(late)
+            self.errors[kind][node] = f"no reply in {timeout} s"
         return replies
 
     def _pull(self, message_ids: Iterable[str], timeout: float | None) -> list[Message]:
@@ -89,8 +91,8 @@ class AppGrid(BaseGrid):
         ready = [call for call in calls if call in done]
         replies = self._results(ready)
         for call, reply in zip(ready, replies, strict=True):
-            _, kind = self._calls.pop(calls[call])
-            self.errors[kind].append(reply.error.reason if reply.has_error() else None)
+            _, kind, node = self._calls.pop(calls[call])
+            self.errors[kind][node] = reply.error.reason if reply.has_error() else None
         return replies
 
     def _results(self, calls: list[Any]) -> list[Any]:

@@ -41,8 +41,10 @@ def run_app(project: Project, nodes: int, backend: Backend, run_id: int) -> None
             traceback.print_exc()
             raise RunError(f"the ServerApp raised {type(error).__name__}: {error}") from error
     for kind, errors in grid.errors.items():
-        if errors and None not in errors:
-            raise RunError(f"every node failed its last {kind} message: {errors[0]}")
+        if None not in errors.values():
+            raise RunError(
+                f"every node failed its last {kind} message: {next(iter(errors.values()))}"
+            )
 
 
 def _ray(backend: Backend) -> AbstractContextManager[None]:

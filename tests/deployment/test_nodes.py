@@ -122,16 +122,30 @@ def test_a_split_client_that_restarts_in_a_round_joins_the_next():
     ("act", "timeout", "replies"),
     [
         (lambda *_: "slow", 0.3, [3, 2, 3]),
-        (lambda *_: Error(ErrorCode.CLIENT_APP_CRASHED, "killed"), 1e6, [3, 2, 3]),
         (vanish, 1e6, [3, 2, 2]),
     ],
-    ids=["slow", "crashed", "gone"],
+    ids=["slow", "gone"],
 )
 def test_a_round_goes_on_with_the_replies_that_it_has(act, timeout, replies, caplog):
     job = {"method.name": "fedavg", "train.round_timeout": timeout, "train.min_replies": 2}
     rows = Nodes(job, mishap=once(1, 2, act)).serve()
     assert [3 * int(row["uplink_bytes"]) / int(rows[0]["uplink_bytes"]) for row in rows] == replies
     assert "round 2: no reply from client 1" in caplog.text
+
+
+def test_a_process_that_dies_is_tried_three_times():
+    crash, job = Error(ErrorCode.CLIENT_APP_CRASHED, "killed"), {"method.name": "fedavg"}
+    tries = []
+
+    def mishap(grid, message):
+        if grid.client_of(message) == 1:
+            tries.append(message.metadata.group_id)
+            return crash if tries[-1] == "2" or len(tries) == 1 else None
+        return None
+
+    uplinks = [int(row["uplink_bytes"]) for row in Nodes(job, mishap=mishap).serve()]
+    assert tries == [*"112223"]
+    assert uplinks[0] == uplinks[2] == 1.5 * uplinks[1]
 
 
 def test_too_few_replies_stop_the_run_and_leave_its_last_model():

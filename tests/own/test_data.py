@@ -150,3 +150,30 @@ X = torch.zeros(6, 8)
 def test_unusable_data_is_refused_with_the_cause(own_run, data, more, message):
     with pytest.raises(fl_lightning.InputError, match=message):
         own_run(more, data=data)
+
+
+def test_datasets_that_name_different_classes_are_matched_by_name():
+    def named(*classes):
+        dataset = TensorDataset(X[: len(classes)], torch.arange(len(classes)))
+        dataset.classes = classes
+        return dataset
+
+    shares = [named("cat", "dog"), Subset(named("dog", "fox"), [0, 1, 1]), named("fox")]
+    federation = small_job(ALL | {"data.name": (shares, named("cat", "fox"))}).federation
+    assert federation.task.classes == ("cat", "dog", "fox")
+    assert [federation.class_counts(k).tolist() for k in range(3)] == [
+        [1, 1, 0],
+        [0, 1, 2],
+        [0, 0, 1],
+    ]
+    assert federation.held_out["test"].labels.tolist() == [0, 2]
+
+
+def test_a_dataset_with_a_generator_of_its_own_keeps_augmenting():
+    class Noisy(TensorDataset):
+        def __getitem__(self, row):
+            return np.random.default_rng().random(8), row % 3
+
+    first, second = (small_job(ALL | {"data.name": Noisy(X)}).federation for _ in range(2))
+    assert isinstance(first.train.inputs, own.Unread)
+    assert first.fingerprint() == second.fingerprint()

@@ -8,10 +8,11 @@ from torch import nn
 
 import fl_lightning
 from fl_lightning.data.batches import Batches
+from fl_lightning.data.examples import Task
 from fl_lightning.models.build import build_model
 from fl_lightning.settings.methods import METHODS
 from fl_lightning.settings.split import SplitSettings
-from tests.jobs import outcome, small_run, small_training
+from tests.jobs import outcome, small_config, small_run, small_training
 from tests.own import things
 
 SPLIT = [name for name, row in METHODS.items() if issubclass(row.settings, SplitSettings)]
@@ -167,3 +168,36 @@ def test_a_run_of_objects_resumes_only_when_given_them_again(own_run):
         fl_lightning.resume(stopped, more, **own | {"model": things.Awkward()})
     fl_lightning.resume(stopped, more, **own)
     assert outcome(stopped) == outcome(own_run(job, **own).folder)
+
+
+def test_layers_left_in_evaluation_mode_stay_so(own_run):
+    model = things.mlp(3)
+    model[1].eval()
+    for method in ("fedavg", "sfl"):
+        assert saved(own_run({"method.name": method}, model=model))["1.running_mean"].eq(0).all()
+
+
+def test_a_layer_that_is_replaced_in_fit_stops_the_run(own_run):
+    class Late(things.Lit):
+        def setup(self, stage):
+            self.head = nn.Linear(16, 3)
+
+    with pytest.raises(fl_lightning.RunError, match="replaced, froze or thawed layers"):
+        own_run(model=Late)
+
+
+def test_a_scheduler_that_watches_a_metric_is_passed_over_with_a_warning(own_run, caplog):
+    class Watching(things.Lit):
+        def configure_optimizers(self):
+            adam = torch.optim.Adam(self.parameters(), lr=0.01)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(adam)
+            return {"optimizer": adam, "lr_scheduler": plateau, "monitor": "loss"}
+
+    assert own_run(model=Watching).accuracy > 0.8
+    assert "scheduler starts afresh each round" in caplog.text
+
+
+def test_torchvisions_builders_are_told_the_classes():
+    config = small_config({"model.name": "torchvision.models:squeezenet1_1"})
+    task = Task(32, 32, ("a", "b"), (0,) * 3, (1,) * 3)
+    assert build_model(config, task)(task.probe()).shape == (2, 2)
