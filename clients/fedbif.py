@@ -22,7 +22,7 @@ from fl_lightning.wire.payload import (
 from fl_lightning.wire.state import ClientState
 
 from .base import require_finite
-from .virtual_bits import STORAGE, VirtualBits, fan_in_bound, first_magnitudes
+from .virtual_bits import STORAGE, VirtualBits, first_magnitudes, inherited_bound
 from .whole_model import WholeModelClient
 
 REDRAWN_BOUND = 0.001
@@ -51,7 +51,9 @@ class FedBiFClient(WholeModelClient):
         }
         active = active_positions(round_, self.settings.bits, self.settings.active_bits)
         generator = shard.draw("virtual bits", round_).for_torch(self.device)
-        magnitudes = {i: state.get(f"bit{i}") or self._drawn(i, generator) for i in active}
+        magnitudes = {
+            i: state.get(f"bit{i}") or self._drawn(i, received, generator) for i in active
+        }
         trained = {
             name: VirtualBits(
                 self.tensors[name],
@@ -78,11 +80,13 @@ class FedBiFClient(WholeModelClient):
             reply[f"codes/{name}"] = write_codes(bits.bits(), len(active), entropy, before)
         return reply | write_plain(self.tensors, self.plain)
 
-    def _drawn(self, position: int, generator: torch.Generator) -> Tensors:
-        def draw(weight: Tensor) -> Tensor:
+    def _drawn(
+        self, position: int, received: dict[str, CodedTensor], generator: torch.Generator
+    ) -> Tensors:
+        def draw(weight: Tensor, radius: float) -> Tensor:
             inherit = self.settings.virtual == "inherit"
-            bound = fan_in_bound(weight) if inherit else REDRAWN_BOUND * 2**position
+            bound = inherited_bound(weight, radius) if inherit else REDRAWN_BOUND * 2**position
             drawn = first_magnitudes(weight, bound * self.storage.scale, generator)
             return self.storage.store(drawn, generator)
 
-        return {name: draw(self.tensors[name]) for name in self.quantized}
+        return {name: draw(self.tensors[name], coded.radius) for name, coded in received.items()}

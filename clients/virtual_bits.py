@@ -49,8 +49,13 @@ def first_magnitudes(weight: Tensor, bound: float, generator: torch.Generator) -
     return torch.rand(weight.shape, generator=generator, device=weight.device).mul_(bound)
 
 
-def fan_in_bound(weight: Tensor) -> float:
-    return 1 / math.sqrt(weight[0].numel())
+def inherited_bound(weight: Tensor, radius: float) -> float:
+    """Return 1/√fan_in, which bounds a fresh layer's weights, or a larger `radius`.
+
+    A flip of the highest bit moves a weight by `radius`, so a smaller bound would multiply the
+    learning rate by their ratio: by hundreds in a pretrained model.
+    """
+    return max(1 / math.sqrt(weight[0].numel()), radius)
 
 
 class VirtualBits:

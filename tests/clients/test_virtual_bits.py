@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from clients.virtual_bits import STORAGE, VirtualBits
+from clients.virtual_bits import STORAGE, VirtualBits, inherited_bound
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.wire.bitplanes import CodedTensor
 from fl_lightning.wire.trees import load_tree
@@ -64,3 +64,9 @@ def test_redrawing_needs_no_client_state():
     training = small_training({"method.virtual": "redraw"})
     finish(training)
     assert list(training.engine.snapshot()) == []
+
+
+def test_first_magnitudes_reach_the_radius_of_weights_larger_than_a_fresh_layers():
+    weight = torch.empty(8, 4, 5, 5)
+    assert inherited_bound(weight, radius=0.07) == 0.1
+    assert inherited_bound(weight, radius=4.0) == 4.0

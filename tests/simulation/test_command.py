@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import sys
 from pathlib import Path
 
@@ -114,6 +115,16 @@ app = ClientApp(lambda context: NumPyClient().to_client(), mods=[CompressionMod(
     )
     assert result.returncode == 1
     assert "this app is on Flower's legacy API" in result.stderr
+
+
+def test_the_mod_works_in_an_app_with_its_own_strategies_and_clients():
+    example = (REPOSITORY / "examples/compressed-app/digits_app.py").read_text()
+    app = write_app("from clients.base import server as app", f"{example}\napp = client")
+    Path("my app/pyproject.toml").write_text(PYPROJECT + "rounds = 8")
+    result = simulate(*app)
+    assert result.returncode == 0, result.stderr
+    assert float(re.findall(r"'accuracy': (0\.\d+)", result.stderr)[-1]) > 0.85
+    assert float(re.search(r"([\d.]+)× less", result.stderr)[1]) > 10
 
 
 def status_of(monkeypatch, *arguments):
