@@ -18,6 +18,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from fl_lightning.data.items import Batch
 from fl_lightning.models.own import in_training
 
+_PRECISIONS: dict[str, Any] = {"float32": "32-true", "bf16": "bf16-mixed"}
 _PACKAGES = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _LOGGERS = (*_PACKAGES, *(f"{package}.utilities.rank_zero" for package in _PACKAGES))
 
@@ -33,52 +34,63 @@ def _staying_on_device(package: str) -> Any:
 def quietly() -> Iterator[None]:
     """Hold back Lightning's banners and tips, without changing what a user's own Trainer shows."""
     levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
-    for logger in levels:
-        logger.setLevel(logging.ERROR)
+    _set_levels(dict.fromkeys(levels, logging.ERROR))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="(pytorch_)?lightning")
             yield
     finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
+        _set_levels(levels)
 
 
-def fabric_on(device: torch.device) -> Fabric:
+def _set_levels(levels: dict[logging.Logger, int]) -> None:
+    for logger, level in levels.items():
+        logger.level = level
+    logger.setLevel(level)  # only once: it visits each of the process's thousand loggers
+
+
+def fabric_on(device: torch.device, precision: str) -> Fabric:
     with quietly():
-        return Fabric(accelerator=device.type, devices=1, plugins=[LightningEnvironment()])
+        plugins: list[Any] = [LightningEnvironment()]
+        return Fabric(
+            accelerator=device.type, devices=1, precision=_PRECISIONS[precision], plugins=plugins
+        )
 
 
-def fit(
-    module: LightningModule,
-    batches: Iterable[Batch],
+def trainer_on(
     device: torch.device,
+    precision: str,
     package: str = "lightning.pytorch",
-    epochs: int = 1,
     callbacks: Sequence[Any] = (),
-) -> None:
-    """A Trainer fits only once, so each call builds its own."""
+) -> Any:
     environments = importlib.import_module(f"{package}.plugins.environments")
-    on_interrupt = signal.getsignal(signal.SIGINT)
     with quietly():
-        trainer = importlib.import_module(package).Trainer(
+        return importlib.import_module(package).Trainer(
             accelerator=device.type,
             devices=1,
             strategy=_staying_on_device(package)(device),
             # Under SLURM, a Trainer would otherwise take the job's tasks for its own ranks.
             plugins=[environments.LightningEnvironment()],
-            max_epochs=epochs,
+            precision=_PRECISIONS[precision],
+            max_epochs=0,
             limit_val_batches=0,
             callbacks=list(callbacks),
             barebones=True,
         )
-        try:
+
+
+def fit(trainer: Any, module: LightningModule, batches: Iterable[Batch], epochs: int = 1) -> None:
+    """Train for so many more epochs: a Trainer counts on from its last `fit`."""
+    trainer.fit_loop.max_epochs = trainer.current_epoch + epochs
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        with quietly():
             trainer.fit(in_training(module), batches)
-        except SystemExit as stop:
-            if not isinstance(stop.__context__, KeyboardInterrupt):
-                # Lightning would answer SIGTERM with status 0.
-                raise SystemExit(stop.code or 128 + signal.SIGTERM) from None
-            # It answers Ctrl-C by ignoring any further one and exiting with status 1.
-            if on_interrupt is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGINT, on_interrupt)
-            raise KeyboardInterrupt from None
+    except SystemExit as stop:
+        if not isinstance(stop.__context__, KeyboardInterrupt):
+            # Lightning would answer SIGTERM with status 0.
+            raise SystemExit(stop.code or 128 + signal.SIGTERM) from None
+        # It answers Ctrl-C by ignoring any further one and exiting with status 1.
+        if on_interrupt is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, on_interrupt)
+        raise KeyboardInterrupt from None

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fl_lightning.data.batches import Batches
 from fl_lightning.data.items import Batch, label_key
+from fl_lightning.settings.sections import TrainSettings
 
-from .lightning_setup import fit
+from .lightning_setup import fit, trainer_on
 from .virtual_bits import VirtualBits
 
 
@@ -62,7 +63,9 @@ class _Watch:
     ) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):
-            self.loss_sum = self.loss_sum + loss.detach().mean() * len(batch[label_key(batch)])
+            self.loss_sum = self.loss_sum + loss.detach().float().mean() * len(
+                batch[label_key(batch)]
+            )
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         """Let go of all that is large: a Trainer waits for the cycle collector."""
@@ -83,10 +86,12 @@ def fit_own(
     package: str,
     batches: Batches,
     device: torch.device,
-    lr_factor: float,
+    settings: TrainSettings,
+    round_: int,
     bits: Sequence[VirtualBits],
 ) -> Tensor | float:
-    """Return the sum of the examples' losses."""
-    watch, epochs = _callback(package)(lr_factor, bits), len(batches) // batches.steps_an_epoch
-    fit(module, _Epochs(batches, module), device, package, epochs, [watch])
+    """Return the sum of the examples' losses. A new Trainer lets the module count from epoch 0."""
+    watch = _callback(package)(settings.lr_factor(round_), bits)
+    trainer = trainer_on(device, settings.precision, package, [watch])
+    fit(trainer, module, _Epochs(batches, module), settings.local_epochs)
     return watch.loss_sum

@@ -21,7 +21,7 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.wire.activations import write_batch
-from fl_lightning.wire.codecs import at_width
+from fl_lightning.wire.codecs import at_width, decode_on
 from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.payload import (
@@ -67,7 +67,7 @@ class SplitClient(Client):
         super().__init__(config, model, device)
         self.settings = cast(SplitSettings, config.method)
         self.group_of = Links(config).group_of
-        self.fabric = fabric_on(device)
+        self.fabric = fabric_on(device, config.train.precision)
         self.codec = at_width(self.settings.activation_bits, self.settings.entropy)
         front, _ = halves(model)
         front_codec = at_width(self.settings.front_width(), self.settings.entropy)
@@ -96,7 +96,7 @@ class SplitClient(Client):
 
         if step == len(live.batches):
             require_finite(live.tensors.values())
-            generator = shard.draw("uplink", round_).for_torch()
+            generator = shard.draw("uplink", round_).for_torch(self.device)
             if since := state.get("received"):
                 state.keep("received", None)
             return self.fronts.write(live.tensors, generator, since)
@@ -111,7 +111,7 @@ class SplitClient(Client):
         (inputs,), labels = inputs_of(batch)[0], batch[label_key(batch)]
         with shard.draw("dropout", round_, step).as_default(self.device):
             activations = live.front(inputs)
-        require_finite([activations])
+        require_finite([activations.detach().sum()])
         kept = self.settings.kept(self.group_of[shard.client], activations[0].numel())
         generator = shard.draw("activations", round_, step).for_torch(self.device)
         return write_batch(
@@ -126,7 +126,7 @@ class SplitClient(Client):
             sent, _ = self._forward(live, round_, shard, step)
             for buffer, before in statistics:
                 buffer.data.copy_(before)
-        gradients = self.codec.decode(data, sent.shape).to(self.device)
+        gradients = decode_on(self.device, self.codec, data, sent.shape)
         if sent.requires_grad:  # or the whole front is frozen
             self.fabric.backward(sent, gradients)
         live.optimizer.step()

@@ -46,8 +46,7 @@ class UpdateClient(WholeModelClient):
                 update += residuals[name].to(self.device)
             if feedback:
                 # Row-major, as a stored residual is, so that sums over it run in one order.
-                data, residual = encode_keeping_error(codec, update.contiguous(), generator)
-                residuals[name] = residual.cpu()
+                data, residuals[name] = encode_keeping_error(codec, update.contiguous(), generator)
             else:
                 data = codec.encode(update.contiguous(), generator)
             if not isinstance(data, bytes):

@@ -140,4 +140,4 @@ class VirtualBits:
         return codes
 
     def magnitudes(self, position: int) -> Tensor:
-        return self.virtual[position].float().abs().to(self._storage.dtype).cpu()
+        return self.virtual[position].float().abs().to(self._storage.dtype)

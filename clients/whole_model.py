@@ -18,7 +18,7 @@ from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.wire.payload import Payload, Tensors, encode_count, encode_number
 
 from .base import Client, require_finite
-from .lightning_setup import fit
+from .lightning_setup import fit, trainer_on
 from .own_training import fit_own
 from .virtual_bits import VirtualBits
 
@@ -50,7 +50,7 @@ class Classifier(LightningModule):
             virtual_bits.step(self.lr, self.settings)
 
     def on_train_end(self) -> None:
-        """Let go of all that is large: a module and its Trainer wait for the cycle collector."""
+        """Let go of all that is large: the Trainer keeps this module until its next `fit`."""
         for optimizer in self.trainer.optimizers:
             optimizer.state.clear()
         self.model.zero_grad()
@@ -64,6 +64,7 @@ class WholeModelClient(Client):
         super().__init__(config, model, device)
         self.tensors = tensors_of(model)
         self._frozen = {n: p for n, p in model.named_parameters() if not p.requires_grad}
+        self._trainer: Any = None
 
     def train(
         self, weights: Tensors, round_: int, shard: Shard, *, bits: Sequence[VirtualBits] = ()
@@ -77,11 +78,14 @@ class WholeModelClient(Client):
         batches = Batches(shard, round_, settings.local_epochs)
         with shard.draw("dropout", round_).as_every_default(self.device):
             if package := lightning_package(self.model):
-                factor = settings.lr_factor(round_)
-                total = fit_own(self.model, package, batches, self.device, factor, bits)
+                total = fit_own(self.model, package, batches, self.device, settings, round_, bits)
             else:
-                fit(module := Classifier(self.model, settings, round_, bits), batches, self.device)
-                total = module.loss_sum
+                module = Classifier(self.model, settings, round_, bits)
+                # Building one costs as much as a small model's step. One that fails is not kept.
+                trainer, self._trainer = self._trainer, None
+                trainer = trainer or trainer_on(self.device, settings.precision)
+                fit(trainer, module, batches)
+                self._trainer, total = trainer, module.loss_sum
         for name, parameter in self._frozen.items():
             if parameter._version != versions[name]:
                 raise RuntimeError(f"{name} was frozen, and so is never sent, but it has changed")

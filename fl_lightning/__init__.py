@@ -18,7 +18,7 @@ if _typing.TYPE_CHECKING:
 else:
     __getattr__ = _exports.__getattr__
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "Method", "MethodSettings", "Result", "RunError", "resume", "run"]
 __all__ += _exports.__all__
 

@@ -1,5 +1,6 @@
 """What this process may use of its machine, within a container's or a scheduler's limits."""
 
+import ctypes
 import math
 import os
 import platform
@@ -10,6 +11,8 @@ from pathlib import Path
 import psutil
 
 from fl_lightning.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def format_bytes(count: float) -> str:
@@ -58,6 +61,19 @@ def require_memory(needed: int, what: str, advice: str) -> None:
             f"{what} need about {format_bytes(needed)} of memory, but {format_bytes(available)} "
             f"is available; {advice}"
         )
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the blocks that a training step frees, unless the user has tuned it.
+
+    By default it returns them to the system, and every step pays for its page faults again.
+    """
+    is_tuned = any(name.endswith("_THRESHOLD_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if platform.system() == "Linux" and not is_tuned:
+        with suppress(AttributeError):  # another C library
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+            mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def processor_name() -> str:

@@ -17,7 +17,7 @@ from fl_lightning.errors import RunError
 from fl_lightning.models.tensors import copy_of, layer_weights, share_equal, tensors_of
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
-from fl_lightning.wire.messages import from_record, request
+from fl_lightning.wire.messages import from_record, requests
 from fl_lightning.wire.payload import Payload, Tensors, WireError, plain_size
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
@@ -97,7 +97,7 @@ class FederatedStrategy(Strategy):
         self.weights = dict(state["weights"])
 
     def _requests(self, round_: int, payloads: Mapping[int, Payload]) -> list[Message]:
-        return [request(payloads[k], self.roster.node_ids[k], round_) for k in sorted(payloads)]
+        return requests({self.roster.node_ids[k]: payloads[k] for k in sorted(payloads)}, round_)
 
     def _opened(self, replies: Iterable[Message]) -> Replies:
         # Our engines stream replies in client order; Flower's return a list in any order.

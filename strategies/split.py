@@ -140,13 +140,13 @@ class SplitLearning(FederatedStrategy):
         """Step on the mean loss of the joined batch, and return the sum."""
         with Draw(self.config.seed, "dropout", round_, step).as_default(self.device):
             losses = self.losses(self._joined(batches))
-        total = float(losses.detach().sum())
+        self.back.step(losses.mean(), round_)
+        total = float(losses.detach().sum())  # only now does the host wait for the device
         if not math.isfinite(total):
             raise RunError(
                 f"the server's loss on the joined batch of clients {', '.join(map(str, batches))} "
                 "is NaN or infinite; try a smaller train.server_lr or train.lr"
             )
-        self.back.step(losses.mean(), round_)
         return total
 
     def _joined(self, batches: Mapping[int, Received]) -> JoinedBatch:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from fl_lightning.data.batches import row_major
@@ -28,7 +29,8 @@ class Back:
 
     def __call__(self, activations: Tensor, width: int) -> Tensor:
         activations = row_major(activations) if self._row_major else activations
-        return cast(Tensor, self._backs[str(width)](activations))
+        with torch.autocast(self.device.type, torch.bfloat16, self._settings.precision == "bf16"):
+            return cast(Tensor, self._backs[str(width)](activations)).float()
 
     def step(self, loss: Tensor, round_: int) -> None:
         settings = self._settings

@@ -22,11 +22,14 @@ def distillation(student: Tensor, teacher: Tensor) -> Tensor:
 
 def distillation_over(classes: Tensor, student: Tensor, teacher: Tensor) -> Tensor:
     """Return `distillation` over the masked classes, with all others merged into one bucket."""
-    if classes.all():
+    if classes.all():  # the mask is on the host
         return distillation(student, teacher)
+    order = (~classes).argsort(stable=True).to(student.device, non_blocking=True)
+    count = int(classes.sum())
 
     def bucketed(logits: Tensor) -> Tensor:
-        return torch.cat([logits[:, classes], logits[:, ~classes].logsumexp(1, keepdim=True)], 1)
+        logits = logits.index_select(1, order)
+        return torch.cat([logits[:, :count], logits[:, count:].logsumexp(1, keepdim=True)], 1)
 
     return distillation(bucketed(student), bucketed(teacher))
 

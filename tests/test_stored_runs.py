@@ -35,3 +35,9 @@ def test_thrifts_stored_differences_decode_to_the_model_that_they_were_made_for(
     fl_lightning.resume("run", {"train.rounds": 3})
     with zipfile.ZipFile("run/checkpoint/round-0000003.zip") as after:
         torch.testing.assert_close(load_tree(after.read("clients/1/model"))["weights"], replica)
+
+
+def test_a_run_from_before_a_setting_existed_cannot_go_on_with_another_value_of_it():
+    shutil.copytree(REPOSITORY / "tests/stored/format-1/fedbif", "run")
+    with pytest.raises(fl_lightning.InputError, match='the run has "float32"'):
+        fl_lightning.resume("run", {"train.rounds": 3, "train.precision": "bf16"})

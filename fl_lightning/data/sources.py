@@ -1,5 +1,6 @@
 """A data set by its settings."""
 
+import importlib.util
 import zipfile
 import zlib
 from dataclasses import replace
@@ -17,6 +18,7 @@ from fl_lightning.settings.fields import match_name
 from fl_lightning.settings.sections import DataSettings
 
 NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
+_DIGITS_FILE = "datasets/data/digits.csv.gz"
 
 
 def read_dataset(settings: DataSettings, spare: str | None = None) -> Dataset:
@@ -50,14 +52,24 @@ def _read(settings: DataSettings, spare: str | None) -> Dataset:
 
 def _digits() -> Dataset:
     """Return scikit-learn's 1,797 digits, of which every fifth of each class is for testing."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    images, labels = np.rint(digits.images * (255 / 16)).astype(np.uint8)[..., None], digits.target
+    pixels, labels = _digits_table()
+    images = np.rint(pixels.reshape(-1, 8, 8, 1) * (255 / 16)).astype(np.uint8)
     is_test = np.zeros(len(labels), bool)
     is_test[np.argsort(labels, kind="stable")[::5]] = True
     train, test = ((images[rows], labels[rows]) for rows in (~is_test, is_test))
     return assemble(train, test, "0123456789")
+
+
+def _digits_table() -> tuple[np.ndarray, np.ndarray]:
+    """Read its file where that can be found: importing scikit-learn takes a second."""
+    package = importlib.util.find_spec("sklearn")
+    if package and (path := Path(str(package.origin)).parent / _DIGITS_FILE).is_file():
+        table = np.loadtxt(path, np.int64, delimiter=",")
+        return table[:, :-1], table[:, -1]
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    return digits.data, digits.target
 
 
 def _npz(path: Path, spare: str | None) -> Dataset:

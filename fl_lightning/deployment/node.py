@@ -17,6 +17,7 @@ from fl_lightning.data.sources import read_dataset
 from fl_lightning.deployment.run_config import read_job
 from fl_lightning.engines.node import Node
 from fl_lightning.errors import InputError
+from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, place
 from fl_lightning.models.devices import clients_device
 from fl_lightning.models.inspection import model_fingerprint
@@ -47,6 +48,7 @@ def node_for(message: Message, context: Context) -> Iterator[Node]:
     site = _site(context.run_id, tuple(context.run_config.items()), overrides)
     number = _client_number(own, site.config.data.clients)
     torch.set_num_threads(site.config.engine.threads)
+    keep_freed_memory()
     yield site.node(number, Briefing.read(state.get("briefing")), state)
     context.state[_STATE] = state.to_record()[RECORD]
 

@@ -18,6 +18,7 @@ from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import classify
 from fl_lightning.engines.flower_private import FIRST_NODE_ID, RUN_ID
 from fl_lightning.engines.node import Node, client_app
+from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, model_bytes, outline, place
 from fl_lightning.models.devices import clients_device, device_name
 from fl_lightning.models.tensors import assign, tensors_of
@@ -53,6 +54,7 @@ class Worker:
     def __init__(self, job: Job, clients: Sequence[int]) -> None:
         config, task = job.config, job.federation.task
         torch.set_num_threads(config.engine.threads)
+        keep_freed_memory()
         self._job, self._device = job, clients_device(config.engine)
         scratch = Path(job.scratch or tempfile.gettempdir())
         for attempt in job.attempts[:-1]:

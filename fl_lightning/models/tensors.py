@@ -47,8 +47,8 @@ def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
-    # NaN and infinity survive a maximum, and the host waits for the device only once.
-    peaks = [tensor.detach().float().abs().max() for tensor in tensors if tensor.numel()]
+    # NaN and infinity survive a minimum or maximum, and the host waits for the device only once.
+    peaks = [p for t in tensors if t.numel() for p in torch.aminmax(t.detach().float())]
     return not peaks or bool(torch.stack(peaks).isfinite().all())
 
 

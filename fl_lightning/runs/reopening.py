@@ -10,6 +10,9 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import is_reference, short_name
 from fl_lightning.settings.reader import flatten, read_config
 
+_ADDED = {"train.precision": "float32"}
+"""Settings that the first runs do not have on record, and what they were then."""
+
 
 def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend: bool) -> Config:
     """Read a run's config with overrides, refusing any change that would make it another run."""
@@ -31,9 +34,8 @@ def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend
 
 
 def require_same_settings(stored: Mapping[str, Any], config: Config, *, may_extend: bool) -> None:
-    """Only the stored keys are compared, so a setting that a later release adds is no change."""
     now = flatten(config.to_dict())
-    for key, before in flatten(stored).items():
+    for key, before in (_ADDED | flatten(stored)).items():
         if now.get(key) == before or key.startswith("engine."):
             continue
         if key in {"format", "data.root", "train.round_timeout", "train.min_replies"}:

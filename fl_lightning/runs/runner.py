@@ -14,6 +14,7 @@ from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.ray_actors import RayEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError, RunError
+from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.inspection import inspect_model
 from fl_lightning.runs.checkpoints import Checkpoints
 from fl_lightning.runs.folder import Result, RunFolder
@@ -61,6 +62,7 @@ def _prepared(
 ) -> tuple[Engine, Checkpoints]:
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(config.engine.threads)
+    keep_freed_memory()
     observer.preparing(f"reading {short_name(config.data.name)}")
     federation = load_federation(config, may_lack_train=grid is not None)
     inspect_model(config, federation)

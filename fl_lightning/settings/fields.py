@@ -96,12 +96,12 @@ def real(
     return BeforeValidator(check)
 
 
-def one_of(*names: str) -> BeforeValidator:
+def one_of(*names: str, **synonyms: str) -> BeforeValidator:
     """One of `names`, in any spelling."""
 
     def check(value: Any) -> str:
-        if name := match_name(value, names):
-            return name
+        if name := match_name(value, [*names, *synonyms]):
+            return synonyms.get(name, name)
         raise ValueError(f"must be one of {', '.join(names)}")
 
     return BeforeValidator(check)

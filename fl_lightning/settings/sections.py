@@ -26,6 +26,11 @@ _CUTS = {
     "resnet20": (5, {3: 16, 4: 32, 5: 32}),
 }
 
+_PRECISIONS = {
+    **dict.fromkeys(["32", "32-true", "fp32"], "float32"),
+    **dict.fromkeys(["bf16-mixed", "bfloat16"], "bf16"),
+}
+
 
 class DataSettings(Section):
     name: Annotated[str, name_or_reference(*DATASETS)] = "digits"
@@ -107,6 +112,9 @@ class TrainSettings(Section):
     """The learning rate over the rounds: `constant`, or `cosine` from full towards zero."""
     clients_per_round: Annotated[int | Literal["all"], whole(1, word="all")] = "all"
     """How many clients take part in a round, drawn by the seed."""
+    precision: Annotated[str, one_of("float32", "bf16", **_PRECISIONS)] = "float32"
+    """`float32`, or `bf16` for mixed precision in training steps. Weights, messages and the test
+    pass stay float32."""
     evaluate_every: Annotated[int, whole(1)] = 1
     """Rounds between test passes. The last round always has one."""
     round_timeout: Annotated[float | Literal["auto"], real(above=0, at_most=1e7, word="auto")] = (

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_lightning.wire.codecs import Codec
+from fl_lightning.wire.codecs import Codec, decode_on
 from fl_lightning.wire.packing import pack, position_bits, unpack
 from fl_lightning.wire.payload import (
     Payload,
@@ -68,11 +68,12 @@ def read_batch(
     labels = np.frombuffer(data, label_type(classes)).astype(np.int64)
     if labels.max() >= classes:
         raise WireError("the labels are damaged")
-    values = codec.decode(part(payload, "activations"), (count, kept or size))
-    dense = values = values.to(device).requires_grad_()
+    values = decode_on(device, codec, part(payload, "activations"), (count, kept or size))
+    dense = values.requires_grad_()
     if kept is not None:
-        positions = unpack(part(payload, "positions"), count * kept, position_bits(size), device)
+        positions = unpack(part(payload, "positions"), count * kept, position_bits(size))
         if int(positions.max()) >= size:
             raise WireError("the positions are damaged")
-        dense = values.new_zeros(count, size).scatter(1, positions.long().view(count, kept), values)
+        places = positions.to(device, torch.int64).view(count, kept)
+        dense = values.new_zeros(count, size).scatter(1, places, values)
     return Received(values, dense.view(count, *shape), torch.from_numpy(labels).to(device))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fl_lightning.wire.codes import read_codes, write_codes
 from fl_lightning.wire.payload import Payload, decode_number, encode_number, part
-from fl_lightning.wire.rounding import stochastic_round
+from fl_lightning.wire.rounding import round_to_codes
 
 
 def active_positions(round_: int, bits: int, active_bits: int) -> range:
@@ -32,10 +32,9 @@ class CodedTensor:
 
     @classmethod
     def quantize(cls, weights: Tensor, bits: int, generator: torch.Generator) -> Self:
-        radius = float(weights.abs().max())
-        zero = 2 ** (bits - 1)
-        steps = weights / radius * zero if radius else weights
-        codes = stochastic_round(steps, generator).add_(zero).clamp_(0, 2**bits - 1)
+        radius = max(map(abs, torch.stack(torch.aminmax(weights)).tolist()))
+        reach = radius or 1
+        codes = round_to_codes(weights, -reach, 2 * reach, 2**bits, 2**bits - 1, generator)
         return cls(codes.to(torch.uint8), radius, bits)
 
     @classmethod

@@ -17,7 +17,7 @@ from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.wire.codes import read_codes, write_codes
 from fl_lightning.wire.packing import MAX_BITS
 from fl_lightning.wire.payload import decode_number, decode_plain, encode_number, encode_plain
-from fl_lightning.wire.rounding import stochastic_round
+from fl_lightning.wire.rounding import from_codes, round_to_codes
 
 
 class Codec(ABC):
@@ -35,33 +35,48 @@ class Codec(ABC):
         """Return a float32 tensor on the CPU."""
 
 
-class Plain(Codec):
+Device = torch.device | str
+
+
+class DeviceCodec(Codec):
+    """One of ours, which can also unpack and decode where the tensor is wanted."""
+
+    @abstractmethod
+    def decode(self, data: bytes, shape: Sequence[int], device: Device = "cpu") -> Tensor: ...
+
+
+def decode_on(device: Device, codec: Codec, data: bytes, shape: Sequence[int]) -> Tensor:
+    if isinstance(codec, DeviceCodec):
+        return codec.decode(data, shape, device)
+    return codec.decode(data, shape).reshape(tuple(shape)).to(device)
+
+
+class Plain(DeviceCodec):
     """float32."""
 
     def encode(self, tensor: Tensor, generator: torch.Generator) -> bytes:
         return encode_plain(tensor)
 
-    def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
-        return decode_plain(data, shape)
+    def decode(self, data: bytes, shape: Sequence[int], device: Device = "cpu") -> Tensor:
+        return decode_plain(data, shape).to(device)
 
 
 @dataclass(frozen=True)
-class Signs(Codec):
+class Signs(DeviceCodec):
     """One bit a value, meaning ±`step`. A zero takes a random sign, so dead units do not drift."""
 
     step: float = 1.0
     entropy: bool = False
 
     def encode(self, tensor: Tensor, generator: torch.Generator) -> bytes:
-        coins = torch.rand(tensor.shape, generator=generator, device=tensor.device) < 0.5
-        return write_codes(torch.where(tensor == 0, coins, tensor > 0), 1, self.entropy)
+        return write_codes(round_to_codes(tensor.sign(), -1, 2, 1, 1, generator), 1, self.entropy)
 
-    def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
-        positive = read_codes(data, math.prod(shape), 1, self.entropy)
-        return positive.float().mul_(2).sub_(1).mul_(self.step).view(tuple(shape))
+    def decode(self, data: bytes, shape: Sequence[int], device: Device = "cpu") -> Tensor:
+        positive = read_codes(data, math.prod(shape), 1, self.entropy, device=device)
+        return from_codes(positive, -self.step, 2 * self.step).view(tuple(shape))
 
 
-class Quantizer(Codec):
+class Quantizer(DeviceCodec):
     """Unbiased rounding onto 2^bits even levels from a tensor's minimum to its maximum.
 
     The bytes are the minimum and the maximum as float32, then the codes.
@@ -79,16 +94,15 @@ class Quantizer(Codec):
     def encode(self, tensor: Tensor, generator: torch.Generator) -> bytes:
         low, high = torch.stack(torch.aminmax(tensor)).tolist()
         bits = self.bits_for(high - low)
-        levels = (tensor - low).div_(high - low or 1).mul_(2**bits - 1)
-        codes = stochastic_round(levels, generator).clamp_(max=2**bits - 1)
+        codes = round_to_codes(tensor, low, high - low or 1, 2**bits - 1, 2**bits - 1, generator)
         header = encode_number(low) + encode_number(high)
         return header + write_codes(codes, bits, self.entropy, header=header)
 
-    def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
+    def decode(self, data: bytes, shape: Sequence[int], device: Device = "cpu") -> Tensor:
         low, span = self._header(data)
         bits = self.bits_for(span)
-        codes = read_codes(data[8:], math.prod(shape), bits, self.entropy, header=data[:8])
-        return codes.float().mul_(span / (2**bits - 1)).add_(low).view(tuple(shape))
+        codes = read_codes(data[8:], math.prod(shape), bits, self.entropy, None, data[:8], device)
+        return from_codes(codes, low, span / (2**bits - 1)).view(tuple(shape))
 
     @staticmethod
     def _header(data: bytes) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fl_lightning.wire.codecs import Codec
+from fl_lightning.wire.codecs import Codec, decode_on
 
 _NOISY_BELOW = 0.9
 
@@ -19,7 +19,7 @@ def encode_keeping_error(
 
     def attempt(values: Tensor) -> tuple[bytes, Tensor]:
         data = codec.encode(values, generator)
-        return data, codec.decode(data, tensor.shape).reshape(tensor.shape).to(tensor.device)
+        return data, decode_on(tensor.device, codec, data, tensor.shape)
 
     data, sent = attempt(tensor)
     overlap, energy = float((sent * tensor).sum()), float(sent.square().sum())

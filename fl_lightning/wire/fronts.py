@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_lightning.wire.codecs import Codec, Plain
+from fl_lightning.wire.codecs import Codec, Plain, decode_on
 from fl_lightning.wire.payload import Payload, Tensors, part, read_plain, write_plain
 
 
@@ -33,8 +33,8 @@ class Fronts:
     ) -> Payload:
         payload = write_plain(front, [name for name in front if name not in self.coded])
         for name in self.coded:
-            values = front[name].detach().cpu()
-            values = values if since is None else values - since[name]
+            values = front[name].detach()
+            values = values if since is None else values - since[name].to(values.device)
             payload[f"codes/{name}"] = self.codec.encode(values, generator)
         return payload
 
@@ -42,6 +42,7 @@ class Fronts:
         """With `add`, the payload holds changes, and they are added to `like`."""
         front = read_plain(payload, like, [name for name in like if name not in self.coded])
         for name in self.coded:
-            values = self.codec.decode(part(payload, f"codes/{name}"), like[name].shape)
+            data = part(payload, f"codes/{name}")
+            values = decode_on(like[name].device, self.codec, data, like[name].shape)
             front[name] = like[name] + values if add else values
         return front

@@ -1,5 +1,7 @@
 """Payloads inside Flower messages. The round travels as the message's group id."""
 
+from collections.abc import Mapping
+
 from flwr.app import Array, ArrayRecord, Message, MessageType, RecordDict
 
 from fl_lightning.wire.payload import Payload, WireError
@@ -26,8 +28,14 @@ def from_record(content: RecordDict) -> Payload:
     return {name: array.data for name, array in arrays.items()}
 
 
-def request(payload: Payload, node_id: int, round_: int) -> Message:
-    return Message(to_record(payload), node_id, MessageType.TRAIN, group_id=str(round_))
+def requests(payloads: Mapping[int, Payload], round_: int) -> list[Message]:
+    """Return a message for each node id. Those with one payload share one record."""
+    distinct = {id(payload): payload for payload in payloads.values()}
+    records = {key: to_record(payload) for key, payload in distinct.items()}
+    return [
+        Message(records[id(payload)], node_id, MessageType.TRAIN, group_id=str(round_))
+        for node_id, payload in payloads.items()
+    ]
 
 
 def reply(payload: Payload, to: Message) -> Message:

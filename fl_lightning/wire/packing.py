@@ -1,6 +1,7 @@
 """Unsigned codes packed at their true width, least significant bit first.
 
 The work is done by tensor operations on the codes' device, so only packed bytes reach the host.
+On the CPU, NumPy is several times faster for the widths that divide a byte.
 """
 
 import math
@@ -51,10 +52,33 @@ def padded_rows(values: Tensor, width: int) -> Tensor:
     return (torch.cat([values, values.new_zeros(padding)]) if padding else values).view(-1, width)
 
 
+def _merged(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Merge neighbours, read as one 16-bit word, until the bytes are full."""
+    if bits == 1:
+        return np.packbits(codes, bitorder="little")
+    while bits < 8:
+        pairs = codes.view("<u2")
+        codes, bits = (pairs >> (8 - bits) | pairs).astype(np.uint8), 2 * bits
+    return codes
+
+
+def _parted(packed: np.ndarray, bits: int) -> np.ndarray:
+    if bits == 1:
+        return np.unpackbits(packed, bitorder="little")
+    if bits == 8:
+        return packed.copy()
+    pairs = _parted(packed, 2 * bits).astype("<u2")
+    pairs |= pairs << (8 - bits)
+    pairs &= (2**bits - 1) * 0x0101
+    return pairs.view(np.uint8)
+
+
 def pack(codes: Tensor, bits: int) -> bytes:
     """Pack codes below 2^bits, in row-major order, into ceil(count × bits / 8) bytes."""
     codes_a_row, bytes_a_row = _group(bits)
     rows = padded_rows(codes.to(code_dtype(bits)).reshape(-1), codes_a_row)
+    if codes.device.type == "cpu" and 8 % bits == 0:
+        return _merged(rows.contiguous().view(-1).numpy(), bits).tobytes()
     packed = torch.zeros(len(rows), bytes_a_row, dtype=torch.uint8, device=codes.device)
     for code, byte, offset in _overlaps(bits):
         packed[:, byte].bitwise_or_(_shifted(rows[:, code], offset).to(torch.uint8))
@@ -65,6 +89,8 @@ def unpack(data: bytes, count: int, bits: int, device: torch.device | str = "cpu
     """Return the `count` codes that `pack` made `data` from."""
     expect_length(data, packed_length(count, bits), f"{count} codes of {bits} bits")
     codes_a_row, bytes_a_row = _group(bits)
+    if torch.device(device).type == "cpu" and 8 % bits == 0:
+        return torch.from_numpy(_parted(np.frombuffer(data, np.uint8), bits)[:count])
     packed = torch.from_numpy(np.frombuffer(data, np.uint8).copy()).to(device)
     rows = padded_rows(packed, bytes_a_row).to(code_dtype(bits))
     codes = rows.new_zeros(len(rows), codes_a_row)

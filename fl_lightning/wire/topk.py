@@ -8,14 +8,14 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from fl_lightning.wire.codecs import Codec
+from fl_lightning.wire.codecs import Device, DeviceCodec
 from fl_lightning.wire.codes import expand, squeeze
 from fl_lightning.wire.packing import pack, packed_length, position_bits, unpack
 from fl_lightning.wire.payload import WireError, decode_plain, encode_plain
 
 
 @dataclass(frozen=True)
-class TopK(Codec):
+class TopK(DeviceCodec):
     """The values as float32, then their positions: as a list or a mask, whichever is shorter."""
 
     fraction: float
@@ -31,7 +31,7 @@ class TopK(Codec):
             places = min(places, squeeze(mask, 1, header=header), key=len)
         return header + places
 
-    def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:
+    def decode(self, data: bytes, shape: Sequence[int], device: Device = "cpu") -> Tensor:
         count = math.prod(shape)
         kept = self._kept(count)
         header = data[: 4 * kept]
@@ -41,7 +41,8 @@ class TopK(Codec):
         positions = self._positions(data[4 * kept :], count, header)
         if len(positions) != kept or positions[-1] >= count or (positions.diff() <= 0).any():
             raise WireError("the positions are damaged")
-        return torch.zeros(count).index_copy_(0, positions, values).view(tuple(shape))
+        dense = torch.zeros(count, device=device)
+        return dense.index_copy_(0, positions.to(device), values.to(device)).view(tuple(shape))
 
     def _positions(self, data: bytes, count: int, header: bytes) -> Tensor:
         listed = self._listed(count)

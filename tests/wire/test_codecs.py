@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from fl_lightning.wire.codecs import FixedStep, FixedWidth, Signs
 from fl_lightning.wire.payload import WireError
+from fl_lightning.wire.rounding import CHUNK
 from fl_lightning.wire.votes import pack_votes, unpack_votes
 
 QUANTIZERS = [FixedWidth(1), FixedWidth(3), FixedWidth(11), FixedStep(0.01)]
@@ -65,3 +66,18 @@ def test_votes_round_trip_at_five_a_byte(votes):
 def test_a_byte_that_is_no_five_votes_is_an_error():
     with pytest.raises(WireError, match="damaged"):
         unpack_votes(bytes([243]), [5])
+
+
+@pytest.mark.parametrize("bits", [1, 4, 8])
+def test_values_on_the_grid_stay_there_across_many_chunks(bits):
+    tensor = (torch.arange(200_001) % 2**bits).float()
+    assert torch.equal(through(FixedWidth(bits), tensor), tensor)
+
+
+def test_each_chunk_and_each_call_has_noise_of_its_own():
+    tensor, generator = torch.tensor([0, 1] + [0.5] * (2 * CHUNK - 2)), torch.Generator()
+    first, second = (FixedWidth(1).encode(tensor, generator)[8:] for _ in range(2))
+    halves = [
+        data[start : start + CHUNK // 8] for data in (first, second) for start in (0, CHUNK // 8)
+    ]
+    assert len({half[1:] for half in halves}) == 4
