@@ -15,7 +15,6 @@ from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from fl_lightning.data.items import Batch
 from fl_lightning.models.own import in_training
 
 _PRECISIONS: dict[str, Any] = {"float32": "32-true", "bf16": "bf16-mixed"}
@@ -59,7 +58,7 @@ def fabric_on(device: torch.device, precision: str) -> Fabric:
 
 def trainer_on(
     device: torch.device,
-    precision: str,
+    precision: str = "float32",
     package: str = "lightning.pytorch",
     callbacks: Sequence[Any] = (),
 ) -> Any:
@@ -79,7 +78,7 @@ def trainer_on(
         )
 
 
-def fit(trainer: Any, module: LightningModule, batches: Iterable[Batch], epochs: int = 1) -> None:
+def fit(trainer: Any, module: LightningModule, batches: Iterable[Any], epochs: int = 1) -> None:
     """Train for so many more epochs: a Trainer counts on from its last `fit`."""
     trainer.fit_loop.max_epochs = trainer.current_epoch + epochs
     on_interrupt = signal.getsignal(signal.SIGINT)

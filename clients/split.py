@@ -5,7 +5,7 @@ their gradient. The reply to the last gradient is the trained front.
 """
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fl_lightning.data.batches import Batches, Shard
 from fl_lightning.data.items import inputs_of, label_key
-from fl_lightning.models.optimizer import momentum_of, set_lr, sgd
+from fl_lightning.models.optimizer import Sgd
 from fl_lightning.models.own import in_training
 from fl_lightning.models.split import halves, narrowed, width_last
 from fl_lightning.models.tensors import assign, tensors_of, trained_names
@@ -33,7 +33,7 @@ from fl_lightning.wire.payload import (
 from fl_lightning.wire.state import ClientState
 
 from .base import Client, require_finite
-from .lightning_setup import fabric_on, quietly
+from .lightning_setup import fabric_on
 
 
 class Front(LightningModule):
@@ -41,21 +41,17 @@ class Front(LightningModule):
 
     def __init__(self, layers: nn.Module, settings: TrainSettings) -> None:
         super().__init__()
-        self.layers, self.settings = layers, settings
+        self.layers, self.optimizer = layers, Sgd(layers.parameters(), settings)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return cast(Tensor, self.layers(inputs))
-
-    def configure_optimizers(self) -> torch.optim.SGD:
-        return sgd(self.parameters(), self.settings.lr, self.settings)
 
 
 @dataclass
 class _Live:
     """What is built from a client's state. `tensors` and the momentum are that state's own."""
 
-    front: Any
-    optimizer: torch.optim.SGD
+    front: Front
     tensors: Tensors
     batches: Batches | None = None
     sent: Tensor | None = None
@@ -81,7 +77,6 @@ class SplitClient(Client):
         if opens_round or live.batches is None:
             count = self.settings.examples(self.group_of[shard.client], len(shard))
             live.batches = Batches(shard, round_, self.config.train.local_epochs, count)
-            set_lr(live.optimizer, self.config.train.lr * self.config.train.lr_factor(round_))
 
         if opens_round:
             received = self.fronts.read(payload, live.tensors)
@@ -109,9 +104,9 @@ class SplitClient(Client):
     def _forward(self, live: _Live, round_: int, shard: Shard, step: int) -> tuple[Tensor, Payload]:
         batch = cast(Batches, live.batches)[step]
         (inputs,), labels = inputs_of(batch)[0], batch[label_key(batch)]
-        with shard.draw("dropout", round_, step).as_default(self.device):
-            activations = live.front(inputs)
-        require_finite([activations.detach().sum()])
+        with shard.draw("dropout", round_, step).as_default(self.device), self.fabric.autocast():
+            activations = live.front(inputs).float()
+        require_finite([activations])
         kept = self.settings.kept(self.group_of[shard.client], activations[0].numel())
         generator = shard.draw("activations", round_, step).for_torch(self.device)
         return write_batch(
@@ -129,19 +124,15 @@ class SplitClient(Client):
         gradients = decode_on(self.device, self.codec, data, sent.shape)
         if sent.requires_grad:  # or the whole front is frozen
             self.fabric.backward(sent, gradients)
-        live.optimizer.step()
-        live.optimizer.zero_grad()
+        live.front.optimizer.step(self.config.train.lr * self.config.train.lr_factor(round_))
 
     def _revive(self, shard: Shard, state: ClientState) -> _Live:
         front, _ = halves(self.model)
         layers = in_training(narrowed(front, self.settings.width(self.group_of[shard.client])))
         module = Front(layers, self.config.train)
-        optimizer = module.configure_optimizers()
-        with quietly():
-            wrapped = self.fabric.setup_module(module)
-        tensors, momentum = tensors_of(layers), momentum_of(optimizer)
+        tensors, momentum = tensors_of(layers), module.optimizer.momentum()
         for slot, own in {"front": tensors, "momentum": momentum}.items():
             assign(own, state.get(slot) or {})
             state.keep(slot, own)
-        state.live = _Live(wrapped, optimizer, tensors)
+        state.live = _Live(module, tensors)
         return state.live

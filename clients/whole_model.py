@@ -9,8 +9,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fl_lightning.data.batches import Batches, Shard
-from fl_lightning.data.items import Batch, classify
-from fl_lightning.models.optimizer import sgd
+from fl_lightning.data.items import classify
+from fl_lightning.models.devices import at_precision
+from fl_lightning.models.optimizer import Sgd
 from fl_lightning.models.own import lightning_package
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.settings.config import Config
@@ -22,39 +23,54 @@ from .lightning_setup import fit, trainer_on
 from .own_training import fit_own
 from .virtual_bits import VirtualBits
 
+STEPS_A_CALL = 64
+
 
 class Classifier(LightningModule):
-    """One round of SGD on cross-entropy. The optimizer starts afresh."""
+    """One round of SGD on cross-entropy. The optimizer starts afresh.
+
+    The Trainer hands over a stretch of steps at a time, because its hooks around each one would
+    add a seventh to a small model's round.
+    """
 
     def __init__(
-        self, model: nn.Module, settings: TrainSettings, round_: int, bits: Sequence[VirtualBits]
+        self,
+        model: nn.Module,
+        batches: Batches,
+        settings: TrainSettings,
+        round_: int,
+        bits: Sequence[VirtualBits],
     ) -> None:
         super().__init__()
+        self.automatic_optimization = False
         self.model, self.settings, self.bits = model, settings, bits
+        self.batches = batches
+        self.optimizer = Sgd(model.parameters(), settings)
         self.lr = settings.lr * settings.lr_factor(round_)
-        # Summed on the device: `self.log` costs more than a small model's whole step.
         self.loss_sum: Tensor | float = 0.0
 
-    def training_step(self, batch: Batch) -> Tensor:
-        logits, labels = classify(self.model, batch)
-        loss = F.cross_entropy(logits, labels)
-        self.loss_sum = self.loss_sum + loss.detach() * len(labels)
-        return loss
+    def training_step(self, first: int) -> None:
+        batches, settings, total = self.batches, self.settings, self.loss_sum
+        for step in range(first, min(first + STEPS_A_CALL, len(batches))):
+            if self.trainer.received_sigterm:
+                break
+            with at_precision(self.trainer.strategy.root_device, settings.precision):
+                logits, labels = classify(self.model, batches[step])
+                loss = F.cross_entropy(logits, labels)
+            loss.backward()
+            # Each takes its weight's gradient away, so the optimizer leaves that weight alone.
+            for virtual_bits in self.bits:
+                virtual_bits.step(self.lr, settings)
+            self.optimizer.step(self.lr)
+            total = total + loss.detach() * len(labels)  # on the device, which is not waited for
+        self.loss_sum = total
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return sgd(self.model.parameters(), self.lr, self.settings)
-
-    def on_before_optimizer_step(self, optimizer: Any) -> None:
-        # Each takes its weight's gradient away, so the optimizer leaves that weight alone.
-        for virtual_bits in self.bits:
-            virtual_bits.step(self.lr, self.settings)
+    def configure_optimizers(self) -> None:
+        """Give the Trainer none: `training_step` steps its own."""
 
     def on_train_end(self) -> None:
         """Let go of all that is large: the Trainer keeps this module until its next `fit`."""
-        for optimizer in self.trainer.optimizers:
-            optimizer.state.clear()
-        self.model.zero_grad()
-        self.bits = ()
+        self.optimizer, self.bits = Sgd((), self.settings), ()
 
 
 class WholeModelClient(Client):
@@ -80,11 +96,11 @@ class WholeModelClient(Client):
             if package := lightning_package(self.model):
                 total = fit_own(self.model, package, batches, self.device, settings, round_, bits)
             else:
-                module = Classifier(self.model, settings, round_, bits)
+                module = Classifier(self.model, batches, settings, round_, bits)
                 # Building one costs as much as a small model's step. One that fails is not kept.
                 trainer, self._trainer = self._trainer, None
-                trainer = trainer or trainer_on(self.device, settings.precision)
-                fit(trainer, module, batches)
+                trainer = trainer or trainer_on(self.device)
+                fit(trainer, module, range(0, len(batches), STEPS_A_CALL))
                 self._trainer, total = trainer, module.loss_sum
         for name, parameter in self._frozen.items():
             if parameter._version != versions[name]:

@@ -20,7 +20,7 @@ from fl_lightning.engines.base import test_batch_size
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, place
 from fl_lightning.models.devices import own_device
-from fl_lightning.models.optimizer import sgd
+from fl_lightning.models.optimizer import Sgd
 from fl_lightning.models.split import halves, narrowed
 from fl_lightning.models.tensors import bit_trained
 from fl_lightning.settings.imports import import_object
@@ -70,7 +70,7 @@ def virtual_bits(model: nn.Module, device: torch.device) -> list:
 def whole_model(path: str, rank: int, barrier: Barrier) -> None:
     bench = Bench(path)
     model, train = bench.model, bench.config.train
-    optimizer = sgd(model.parameters(), train.lr, train)
+    optimizer = Sgd(model.parameters(), train)
     bits = virtual_bits(model, bench.device) if bench.config.method.name == "fedbif" else []
     for round_ in itertools.count(1):
         for client in range(rank, len(bench.shares), barrier.parties):
@@ -78,8 +78,7 @@ def whole_model(path: str, rank: int, barrier: Barrier) -> None:
                 F.cross_entropy(model(images), labels).backward()
                 for each in bits:
                     each.step(train.lr, train)
-                optimizer.step()
-                optimizer.zero_grad()
+                optimizer.step(train.lr)
         bench.test(rank, barrier.parties)
         if barrier.wait() == 0:
             print("round", round_, flush=True)
@@ -95,7 +94,7 @@ def split(path: str) -> None:
     offsets = import_object("strategies.split_losses:calibration_offsets")
     order = sorted(clients, key=server.width_of.__getitem__)
     fronts = [narrowed(halves(bench.model)[0], server.width_of[client]) for client in order]
-    optimizers = [sgd(front.parameters(), config.train.lr, config.train) for front in fronts]
+    optimizers = [Sgd(front.parameters(), config.train) for front in fronts]
     counts = torch.stack([server.counts[client] for client in order]).to(bench.device)
     calibration = offsets(counts, config.method.tau, config.method.count_floor)
     narrow, wide = server.widths
@@ -113,8 +112,7 @@ def split(path: str) -> None:
             )
             server.back.step(server.losses(batch).mean(), round_)
             for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
+                optimizer.step(config.train.lr)
         for _ in server.widths:
             bench.test()
         print("round", round_, flush=True)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
-from pfl.callback import TrainingProcessCallback
+from pfl.callback.base import TrainingProcessCallback
 from pfl.callback.central_evaluation import CentralEvaluationCallback
 from pfl.data import FederatedDataset
 from pfl.data.dataset import Dataset
@@ -51,12 +51,19 @@ def dataset(client: int | None) -> Dataset:
 if __name__ == "__main__":
     shares, classifier = [dataset(client) for client in range(CLIENTS)], Classifier()
     sampler = get_user_sampler("minimize_reuse", list(range(CLIENTS)))
-    users, testing = FederatedDataset(shares.__getitem__, sampler), NNEvalHyperParams(128)
+    users, testing = (
+        FederatedDataset(shares.__getitem__, sampler),
+        NNEvalHyperParams(local_batch_size=128),
+    )
     FederatedAveraging().run(
         NNAlgorithmParams(TRAIN["rounds"], TRAIN["rounds"], CLIENTS, val_cohort_size=0),
         SimulatedBackend(users, None, [WeightByDatapoints()]),
         PyTorchModel(classifier, torch.optim.SGD, torch.optim.SGD(classifier.parameters(), 1.0)),
-        NNTrainHyperParams(1, TRAIN["lr"], TRAIN["batch_size"]),
+        NNTrainHyperParams(
+            local_num_epochs=1,
+            local_learning_rate=TRAIN["lr"],
+            local_batch_size=TRAIN["batch_size"],
+        ),
         testing,
         [CentralEvaluationCallback(dataset(None), testing, frequency=1), Announce()],
         send_metrics_to_platform=False,

@@ -68,7 +68,6 @@ class RayEngine(Engine):
             self._cleanup = stack.pop_all()
 
     def _build_workers(self) -> None:
-
         if self._lost:
             # The survivors may still be working through calls from before the loss.
             self._stop_actors()

@@ -1,5 +1,7 @@
 """Where a process computes."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 
 from fl_lightning.errors import InputError
@@ -24,3 +26,8 @@ def clients_device(settings: EngineSettings) -> torch.device:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def at_precision(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    """Return the context of one forward pass at `train.precision`."""
+    return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()

@@ -1,5 +1,6 @@
 """A model as named tensors."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -49,7 +50,7 @@ def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
 def all_finite(tensors: Iterable[Tensor]) -> bool:
     # NaN and infinity survive a minimum or maximum, and the host waits for the device only once.
     peaks = [p for t in tensors if t.numel() for p in torch.aminmax(t.detach().float())]
-    return not peaks or bool(torch.stack(peaks).isfinite().all())
+    return not peaks or all(map(math.isfinite, torch.stack(peaks).tolist()))
 
 
 def share_equal(tensors: Sequence[Tensor], value: float) -> float:
