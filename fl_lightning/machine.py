@@ -1,11 +1,12 @@
 """What this process may use of its machine, within a container's or a scheduler's limits."""
 
 import ctypes
+import gc
 import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -74,6 +75,20 @@ def keep_freed_memory() -> None:
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
             mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """Spare a process of our own the garbage collector's passes over what is made here.
+
+    They take a quarter of the time of importing torch and Lightning, and find next to nothing.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def processor_name() -> str:

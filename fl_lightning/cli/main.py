@@ -12,6 +12,7 @@ from fl_lightning.cli import listing
 from fl_lightning.cli.exits import run_command
 from fl_lightning.cli.progress import print_result, show_progress
 from fl_lightning.errors import InputError
+from fl_lightning.machine import lasting_objects
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.loggers import TENSORBOARD, Loggers
 from fl_lightning.runs.reopening import reopen_config
@@ -81,7 +82,8 @@ def run(
         return
 
     with show_progress() as observer:
-        from fl_lightning.runs.runner import train
+        with lasting_objects():
+            from fl_lightning.runs.runner import train
 
         result = train(config, folder, observer, loggers=loggers)
     print_result(result)

@@ -9,36 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import fl_lightning
+from fl_lightning.engines.actor import Actor
 from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, Engine, Pending, WorkerLostError
 from fl_lightning.engines.placement import Placement, place_workers, this_machine
 from fl_lightning.engines.ray_session import cluster_ray, free_nodes, local_ray, uses_cluster
-from fl_lightning.engines.worker import Job, Worker
+from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError
-from fl_lightning.settings.imports import GIVEN, import_users
+from fl_lightning.settings.imports import GIVEN
 
 START_SECONDS = 600
 """For an actor to be placed and to import torch, which is slow on a network file system."""
 RELEASE_SECONDS = 20
 """For a cluster to take back what killed actors held."""
-
-
-class Actor:
-    def prepare(self, version: str, path: list[str], own_names: dict[str, str]) -> None:
-        """Import the user's code, without which the job cannot be unpickled."""
-        if version != fl_lightning.__version__:
-            raise InputError(f"a node has fl-lightning {fl_lightning.__version__}, not {version}")
-        sys.path += [entry for entry in path if entry not in sys.path]
-        for table, name in own_names.items():
-            try:
-                import_users(name)
-            except ValueError as error:
-                raise InputError(f"{table}.name = {name}, on a worker: {error}") from None
-
-    def start(self, job: Job, clients: list[int]) -> None:
-        self._worker = Worker(job, clients)
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._worker, method)(*arguments)
 
 
 def _store_bytes(job: Job, workers: int) -> int:

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
@@ -96,6 +96,11 @@ def local_ray(cpus: int, gpus: int | None, store_bytes: int | None, **more: Any)
             warnings.catch_warnings(action="ignore"),
             # Even with the dashboard off, its process asks cloud metadata addresses where it is.
             mock.patch("ray._private.node.Node.start_api_server"),
+            # A Python process each, which a private Ray has no use for.
+            mock.patch("ray._private.node.Node.start_monitor"),
+            nullcontext()
+            if more.get("log_to_driver")
+            else mock.patch("ray._private.node.Node.start_log_monitor"),
         ):
             options: dict[str, Any] = {
                 "object_store_memory": store_bytes,

@@ -87,24 +87,27 @@ def estimate(config: Config, federation: Federation) -> Footprint:
 @torch.no_grad()
 def _activation_bytes(model: nn.Module, federation: Federation) -> int:
     """Return the bytes of every layer's output for one example. Our models compute none for it."""
-    sizes = []
+    is_ours, sizes = next(model.parameters()).is_meta, []
 
     def note(layer: object, inputs: object, output: object) -> None:
-        sizes.append(output.nbytes if isinstance(output, Tensor) else 0)
+        if isinstance(output, Tensor):
+            each = output.shape[1:].numel() * output.itemsize
+            sizes.append(each if is_ours else output.nbytes // 2)
 
     for layer in model.modules():
         if not any(layer.children()):
             layer.register_forward_hook(note)
-    if next(model.parameters()).is_meta:
-        model.eval()(federation.task.probe()[:1].to("meta"))
-    else:
-        normalise, draw = (
-            Normalise(federation.task, torch.device("cpu"), row_major=True),
-            Draw(0, ""),
-        )
-        with draw.as_every_default():
+    if not is_ours:
+        normalise = Normalise(federation.task, torch.device("cpu"), row_major=True)
+        with (draw := Draw(0, "")).as_every_default():
             classify(model.eval(), as_batch(federation.train[:2], normalise, draw))
-        sizes = [size // 2 for size in sizes]
+    elif model_bytes(model) < available_memory():
+        # An empty batch, since a pass on the meta device takes two seconds of imports.
+        blank = {
+            name: torch.empty(t.shape, dtype=t.dtype) for name, t in model.state_dict().items()
+        }
+        model.load_state_dict(blank, assign=True)
+        model.eval()(federation.task.probe()[:0])
     return 2 * sum(sizes)  # and as much again for gradients and the allocator's slack
 
 
