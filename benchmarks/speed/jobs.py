@@ -5,8 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-REFERENCE = Path(__file__).parents[1] / "jobs"
-
 
 @dataclass(frozen=True)
 class Job:
@@ -32,7 +30,7 @@ class Job:
             "train": {"rounds": 1000, "batch_size": self.batch, "lr": 0.01},
             "engine": {"device": device, "workers": workers},
         }
-        base = REFERENCE / ("split.toml" if method == "heterosfl" else "whole-model.toml")
+        base = "reference-split" if method == "heterosfl" else "reference"
         path = folder / f"{method}.toml"
         path.write_text(read_config(base, overrides).to_toml(), encoding="utf-8")
         return path

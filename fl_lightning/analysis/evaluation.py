@@ -1,5 +1,6 @@
 """Reloading a finished run's model, and measuring it."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from fl_lightning.runs.model_file import read_models
 from fl_lightning.settings.config import Config
 
 
-def evaluate(folder: RunFolder, config: Config) -> dict[str, Any]:
+def evaluate(folder: RunFolder, config: Config, threads: int | None = None) -> dict[str, Any]:
+    """Also keep the measures in the folder, for reports."""
     federation = load_federation(config)
     folder.require_same_data(federation.fingerprint())
     training = Training(LocalEngine(Job(config, federation)))
@@ -30,12 +32,15 @@ def evaluate(folder: RunFolder, config: Config) -> dict[str, Any]:
     model, device = build_model(config, federation.task), own_device(config.engine)
     assign(tensors_of(model), models[""])
     place(model.requires_grad_(False), device, config.model)
-    torch.set_num_threads(usable_cpus())  # nothing from here on has to match the run to the bit
+    torch.set_num_threads(threads or usable_cpus())  # the rest need not match the run to the bit
     test = federation.held_out["test"].to(device)
     normalise = Normalise(federation.task, device, row_major=config.model.is_own)
-    return {
+    measures = {
         **{f"accuracy{suffix}": score.accuracy for suffix, score in scores.items()},
         "loss": scores[""].loss,
         "sparsity": training.strategy.sparsity(models[""], config.train.rounds),
         "lipschitz": lipschitz_constant(model, test, normalise),
     }
+    with suppress(OSError):  # it may be someone else's folder
+        folder.write_measures(measures)
+    return measures

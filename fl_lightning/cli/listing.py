@@ -2,22 +2,27 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 
-from fl_lightning.settings.files import shipped_configs
+from fl_lightning.settings.files import shipped_configs, shipped_sweeps
 from fl_lightning.settings.methods import METHODS, Method
 from fl_lightning.settings.sections import DATASETS, MODELS
 
 
 def print_all() -> None:
-    titles = {
-        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-        for name, path in shipped_configs().items()
-    }
-    _print_table("Configs (fl-lightning run NAME)", titles)
+    _print_table("Configs (fl-lightning run NAME)", _titles(shipped_configs()))
+    _print_table("Sweeps (fl-lightning sweep NAME)", _titles(shipped_sweeps()))
     _print_table("Methods (method.name)", {name: _describe(row) for name, row in METHODS.items()})
     print(f"Data sets (data.name)\n  {', '.join(DATASETS)}\n")
     print(f"Models (model.name)\n  {', '.join(MODELS)}\n")
     print("Each of the three names may also be your own, as file.py:object or module:object.")
+
+
+def _titles(files: Mapping[str, Path]) -> dict[str, str]:
+    return {
+        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        for name, path in files.items()
+    }
 
 
 def _describe(row: Method) -> str:

@@ -11,6 +11,8 @@ from fl_lightning.api import resume_observed
 from fl_lightning.cli import listing
 from fl_lightning.cli.exits import run_command
 from fl_lightning.cli.progress import print_result, show_progress
+from fl_lightning.cli.report import report
+from fl_lightning.cli.sweep import sweep
 from fl_lightning.errors import InputError
 from fl_lightning.machine import lasting_objects
 from fl_lightning.runs.folder import RunFolder
@@ -102,6 +104,10 @@ def resume(path: Folder, words: Overrides = None, tensorboard: Tensorboard = Fal
     print_result(result)
 
 
+app.command()(sweep)
+app.command()(report)
+
+
 @app.command()
 def evaluate(
     path: Folder,
@@ -134,7 +140,7 @@ def evaluate(
 
 @app.command("list")
 def list_() -> None:
-    """Show the shipped configs, methods, data sets and models."""
+    """Show the shipped configs, sweeps, methods, data sets and models."""
     listing.print_all()
 
 

@@ -75,7 +75,8 @@ class Bar(Lines):
 
 
 @contextmanager
-def show_progress() -> Iterator[Observer]:
+def live_bar() -> Iterator[Progress | None]:
+    """Yield None where the output is not a terminal."""
     progress = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=None, table_column=Column(max_width=40)),
@@ -85,10 +86,16 @@ def show_progress() -> Iterator[Observer]:
         redirect_stderr=sys.stderr.isatty(),
     )
     if not (sys.stdout.isatty() and progress.console.is_interactive):
-        yield Lines()
+        yield None
         return
     with progress:
-        yield Bar(progress)
+        yield progress
+
+
+@contextmanager
+def show_progress() -> Iterator[Observer]:
+    with live_bar() as bar:
+        yield Lines() if bar is None else Bar(bar)
 
 
 def print_result(result: Result) -> None:

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from flwr.app import Message
 
@@ -92,6 +92,12 @@ class Engine(BaseGrid):
     @abstractmethod
     def close(self) -> None:
         """Release every process and file."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def roster(self) -> Roster:
         return Roster.query(self)

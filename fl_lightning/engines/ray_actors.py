@@ -1,5 +1,6 @@
 """A few long-lived Ray actors, each pinned to its clients, here or on a cluster."""
 
+import math
 import pickle
 import sys
 import time
@@ -35,6 +36,8 @@ class RayEngine(Engine):
         self._on_cluster = uses_cluster(config.engine)
         self._actors: list[Any] = []
         self._lost = False
+        self._first = config.engine, config.data.clients
+        self._store = math.inf
         with ExitStack() as stack:
             if self._on_cluster:
                 stack.enter_context(cluster_ray(config.engine.address))
@@ -45,9 +48,20 @@ class RayEngine(Engine):
                 workers = len(self._placement.nodes)
                 cpus, store = int(min(machine.cpus, workers)), _store_bytes(job, workers)
                 stack.enter_context(local_ray(cpus, int(machine.gpus), store))
+                self._store = store
             stack.callback(self._stop_actors)
             super().__init__(job, len(self._placement.nodes))
             self._cleanup = stack.pop_all()
+
+    def suits(self, job: Job) -> bool:
+        """Whether `take` can give this job the workers and the room that a new engine would."""
+        is_alike = (job.config.engine, job.config.data.clients) == self._first
+        return is_alike and _store_bytes(job, self.workers) <= self._store
+
+    def release(self) -> None:
+        """Drop the clients' state and its files, and keep the actors for another job."""
+        if not self._lost:
+            self._call_all("forget")
 
     def _build_workers(self) -> None:
         if self._lost:

@@ -19,7 +19,8 @@ from typing import Any
 
 from fl_lightning.engines.base import Snapshot
 from fl_lightning.errors import InputError
-from fl_lightning.runs.folder import RunFolder, replacing
+from fl_lightning.runs.files import replacing
+from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.loop import Training
 from fl_lightning.runs.reopening import require_same_settings
 from fl_lightning.wire.trees import dump_tree, load_tree

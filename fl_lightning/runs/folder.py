@@ -1,19 +1,20 @@
 """The run folder. No torch here: a taken `--out` is refused before anything slow."""
 
 import csv
-import io
 import itertools
 import json
 import os
 import shutil
 import time
+import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from fl_lightning.errors import InputError
+from fl_lightning.runs.files import as_csv, replacing
 from fl_lightning.runs.observer import Row
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import short_name
@@ -57,20 +58,6 @@ class Result:
             f"Result(folder={str(self.folder)!r}, accuracy={self.accuracy:.4f}, "
             f"uplink_bytes={self.uplink_bytes}, downlink_bytes={self.downlink_bytes})"
         )
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file so that, whatever happens, `path` has its old content or all of the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 class _TakenError(InputError):
@@ -132,6 +119,27 @@ class RunFolder:
                 f"{RUN_FORMAT}; upgrade it"
             )
         return summary
+
+    def stored_config(self) -> dict[str, Any]:
+        """Return the settings that were trained with, even if config.toml was edited since."""
+        try:
+            return self.read_summary().get("config") or tomllib.loads(
+                self.config_path.read_text(encoding="utf-8-sig")
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {self.config_path}: {error}") from None
+
+    def read_measures(self) -> dict[str, Any]:
+        """Return what `evaluate` found, or nothing if it has not seen the present model."""
+        with suppress(OSError, KeyError, TypeError, ValueError):
+            stored = json.loads((self.path / "measures.json").read_bytes())
+            if (stored["format"], stored["rounds"]) == (RUN_FORMAT, self.read_summary()["rounds"]):
+                return dict(stored["measures"])
+        return {}
+
+    def write_measures(self, measures: Mapping[str, Any]) -> None:
+        stored = {"format": RUN_FORMAT, "rounds": self.read_summary()["rounds"]}
+        self.write("measures.json", json.dumps(stored | {"measures": measures}, indent=2).encode())
 
     def require_same_data(self, fingerprint: str) -> None:
         if self.read_summary().get("data_fingerprint", fingerprint) != fingerprint:
@@ -210,7 +218,7 @@ class RunFolder:
                     {name: json.loads(cell or "null") for name, cell in row.items()}
                     for row in csv.DictReader(file)
                 ]
-        except (OSError, ValueError) as error:
+        except (OSError, TypeError, ValueError, csv.Error) as error:
             raise InputError(f"cannot read {self.path / 'metrics.csv'}: {error}") from None
         return Result(self.path, self.read_summary(), rows)
 
@@ -231,14 +239,8 @@ class RunFolder:
         self.write("summary.json", json.dumps(summary, indent=2).encode() + b"\n")
 
     def write_metrics(self, columns: Sequence[str], rows: Iterable[Row]) -> None:
-        self.write("metrics.csv", _csv([columns, *(row.values() for row in rows)]))
+        self.write("metrics.csv", as_csv([columns, *(row.values() for row in rows)]))
 
     def append_metrics(self, row: Row) -> None:
         with (self.path / "metrics.csv").open("ab") as file:
-            file.write(_csv([row.values()]))
-
-
-def _csv(lines: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(lines)
-    return text.getvalue().encode()
+            file.write(as_csv([row.values()]))

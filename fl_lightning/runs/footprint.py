@@ -27,7 +27,7 @@ STOW_IN_MEMORY_BYTES = 256_000_000
 """Clients' state goes to disk between rounds when there is more of it than this."""
 
 # benchmarks/memory.py compares the estimate that these give with a real run.
-_PROCESS_BYTES = 500_000_000  # Python with torch and Lightning loaded
+PROCESS_BYTES = 500_000_000  # Python with torch and Lightning loaded
 _RAY_BYTES = 300_000_000
 _MODELS_IN_A_WORKER = 10  # weights, gradients, momentum, frozen and virtual bits, payloads
 _MODELS_IN_THE_SERVER = 10  # weights, float64 sums, a decoded reply, payloads, a checkpoint
@@ -73,11 +73,11 @@ def estimate(config: Config, federation: Federation) -> Footprint:
         memory += 3 * fronts
         memory += batch * config.clients_per_round * max(1, len(config.method.widths())) * example
     if config.engine.name == "local":
-        memory += worker + _PROCESS_BYTES // 2
+        memory += worker + PROCESS_BYTES // 2
     elif not uses_cluster(config.engine):  # a cluster's nodes are not ours to measure
         workers = local_workers(config)
         in_flight = min(CALLS_AHEAD * workers * max(CALL_BYTES, model), clients * model)
-        memory += workers * (worker + _PROCESS_BYTES) + 2 * in_flight
+        memory += workers * (worker + PROCESS_BYTES) + 2 * in_flight
         memory += _RAY_BYTES + federation.nbytes
     checkpoint = state + server + 2 * model
     disk = 2 * checkpoint + model + (state if on_disk and not uses_cluster(config.engine) else 0)

@@ -11,7 +11,8 @@ from fl_lightning.data.examples import Task
 from fl_lightning.errors import InputError
 from fl_lightning.models.build import build_model
 from fl_lightning.models.tensors import assign, copy_of, tensors_of
-from fl_lightning.runs.folder import RUN_FORMAT, RunFolder, replacing
+from fl_lightning.runs.files import replacing
+from fl_lightning.runs.folder import RUN_FORMAT, RunFolder
 from fl_lightning.settings.config import Config
 from fl_lightning.wire.payload import Tensors
 

@@ -12,6 +12,19 @@ from fl_lightning.settings.reader import flatten, read_config
 
 _ADDED = {"train.precision": "float32"}
 """Settings that the first runs do not have on record, and what they were then."""
+_CIRCUMSTANCES = ("format", "engine.", "data.root", "train.round_timeout", "train.min_replies")
+
+
+def deciding_settings(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that make a run what it is, by their dotted names.
+
+    A user's file may have moved. Its fingerprint tells whether it has also changed.
+    """
+    return {
+        key: ":" + short_name(value) if key.endswith(".name") and is_reference(value) else value
+        for key, value in (_ADDED | flatten(document)).items()
+        if not key.startswith(_CIRCUMSTANCES)
+    }
 
 
 def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend: bool) -> Config:
@@ -34,13 +47,9 @@ def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend
 
 
 def require_same_settings(stored: Mapping[str, Any], config: Config, *, may_extend: bool) -> None:
-    now = flatten(config.to_dict())
-    for key, before in (_ADDED | flatten(stored)).items():
-        if now.get(key) == before or key.startswith("engine."):
-            continue
-        if key in {"format", "data.root", "train.round_timeout", "train.min_replies"}:
-            continue
-        if key.endswith(".name") and _is_same_object(before, now.get(key)):
+    now = deciding_settings(config.to_dict())
+    for key, before in deciding_settings(stored).items():
+        if now.get(key) == before:
             continue
         if may_extend and key == "train.rounds" and now[key] > before:
             continue
@@ -49,12 +58,8 @@ def require_same_settings(stored: Mapping[str, Any], config: Config, *, may_exte
             if may_extend
             else ""
         )
+        given, had = flatten(config.to_dict()).get(key), flatten(stored).get(key, before)
         raise InputError(
-            f"{key} = {json.dumps(now.get(key))}: the run has {json.dumps(before)}, and only "
+            f"{key} = {json.dumps(given)}: the run has {json.dumps(had)}, and only "
             f"engine.*, data.root{also} can be given"
         )
-
-
-def _is_same_object(before: Any, now: Any) -> bool:
-    """A user's file may have moved. Its fingerprint tells whether it has also changed."""
-    return is_reference(before) and is_reference(now) and short_name(before) == short_name(now)

@@ -2,7 +2,8 @@
 
 import logging
 import shlex
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 import torch
 from flwr.serverapp import Grid
@@ -17,6 +18,8 @@ from fl_lightning.errors import InputError, RunError
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.inspection import inspect_model
 from fl_lightning.runs.checkpoints import Checkpoints
+from fl_lightning.runs.client_table import client_table
+from fl_lightning.runs.files import as_csv
 from fl_lightning.runs.folder import Result, RunFolder
 from fl_lightning.runs.footprint import require_room
 from fl_lightning.runs.loggers import Loggers
@@ -32,6 +35,7 @@ log = logging.getLogger(__name__)
 
 DEATHS_IN_A_ROW = 3
 _SHORTAGES = (OSError, MemoryError, torch.OutOfMemoryError)
+Opener = Callable[[Job], AbstractContextManager[Engine]]
 
 
 def open_engine(job: Job) -> Engine:
@@ -44,6 +48,7 @@ def train(
     observer: Observer,
     grid: Grid | None = None,
     loggers: Loggers | None = None,
+    opener: Opener = open_engine,
 ) -> Result:
     """Train in a vacant folder, or go on with the run in one that the caller has locked.
 
@@ -51,14 +56,19 @@ def train(
     """
     try:
         with sigterm_as_interrupt(), ExitStack() as stack:
-            engine, checkpoints = _prepared(config, folder, observer, grid, stack)
+            engine, checkpoints = _prepared(config, folder, observer, grid, opener, stack)
             return _Run(engine, folder, checkpoints, observer, loggers or Loggers()).finish()
     except _SHORTAGES as error:
         raise RunError(f"could not start: {error}") from error
 
 
 def _prepared(
-    config: Config, folder: RunFolder, observer: Observer, grid: Grid | None, stack: ExitStack
+    config: Config,
+    folder: RunFolder,
+    observer: Observer,
+    grid: Grid | None,
+    opener: Opener,
+    stack: ExitStack,
 ) -> tuple[Engine, Checkpoints]:
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(config.engine.threads)
@@ -79,7 +89,7 @@ def _prepared(
 
     observer.preparing("starting the clients")
     job = Job(config, federation, footprint.stows_on_disk, folder.scratch)
-    return stack.enter_context(closing(open_engine(job))), Checkpoints(folder, footprint.checkpoint)
+    return stack.enter_context(opener(job)), Checkpoints(folder, footprint.checkpoint)
 
 
 class _Run:
@@ -111,6 +121,10 @@ class _Run:
         try:
             self._record("running")
             self.folder.write_config(config)
+            if self.engine.keeps_state:  # real nodes keep their data to themselves
+                self.folder.write(
+                    "clients.csv", as_csv(client_table(config, self.engine.job.federation))
+                )
             self.observer.training(config, self.training.parameters, self.training.rows)
             self.loggers.begin(config, self.folder.path, len(self.training.rows))
             self._train_through_losses()

@@ -35,6 +35,13 @@ def match_name(text: object, names: Iterable[str]) -> str | None:
     return next((name for name in names if letters(name) == letters(text)), None)
 
 
+def as_text(value: Any) -> str:
+    """Return a setting's value as one would type it after `key=`."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(as_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def _number(value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
         return None

@@ -1,4 +1,4 @@
-"""Finding a config by path or name, and reading its TOML."""
+"""Finding a config or a sweep by path or name, and reading its TOML."""
 
 import codecs
 import difflib
@@ -14,6 +14,7 @@ from fl_lightning.settings.fields import match_name
 INSTALL_ROOT = Path(__file__).resolve().parents[2]
 # Found by path, not by import: many projects have a `configs` of their own.
 SHIPPED = INSTALL_ROOT / "configs"
+SWEEPS = SHIPPED / "sweeps"
 MAX_CONFIG_BYTES = 1_000_000
 # Strings and comments are matched too, so that nothing inside them is.
 _NEAR_TOML = re.compile(
@@ -24,23 +25,37 @@ _NEAR_TOML = re.compile(
 )
 
 
+def _shipped(folder: Path) -> dict[str, Path]:
+    paths = folder.rglob("*.toml")
+    return dict(sorted((p.relative_to(folder).with_suffix("").as_posix(), p) for p in paths))
+
+
 def shipped_configs() -> dict[str, Path]:
-    paths = SHIPPED.rglob("*.toml")
-    named = {path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in paths}
-    return dict(sorted(named.items()))
+    return {name: path for name, path in _shipped(SHIPPED).items() if SWEEPS not in path.parents}
+
+
+def shipped_sweeps() -> dict[str, Path]:
+    return _shipped(SWEEPS)
 
 
 def find_config(config: str | os.PathLike[str]) -> Path:
-    """Return the file that `config` names: a path if there is such a file, else a shipped one."""
-    path = Path(os.path.expanduser(config))  # noqa: PTH111 (Path's raises on an unknown user)
-    shipped = shipped_configs()
+    return _find(config, shipped_configs(), "config")
+
+
+def find_sweep(sweep: str | os.PathLike[str]) -> Path:
+    return _find(sweep, shipped_sweeps(), "sweep")
+
+
+def _find(source: str | os.PathLike[str], shipped: dict[str, Path], kind: str) -> Path:
+    """Return the file that `source` names: a path if there is such a file, else a shipped one."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
     if not os.path.isfile(path) and (name := match_name(path.as_posix(), shipped)):  # noqa: PTH113
         return shipped[name]
     if os.path.lexists(path):
         return path
     close = difflib.get_close_matches(path.as_posix(), shipped, n=1)
     hint = f"did you mean {close[0]}?" if close else "`fl-lightning list` shows the shipped ones"
-    raise InputError(f"no config file or shipped config named {config}; {hint}")
+    raise InputError(f"no {kind} file or shipped {kind} named {source}; {hint}")
 
 
 def read_toml(path: Path) -> dict[str, Any]:

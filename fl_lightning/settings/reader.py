@@ -77,30 +77,40 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
 
 
 def read_config(
-    config: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+    config: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    sweep_entries: Iterable[Entry] = (),
 ) -> Config:
     """Read a config file or a shipped config, apply the overrides, and check the result."""
     path = find_config(config)
     document = read_toml(path)
-    if not document and not overrides:
+    later = [*sweep_entries, *entries_of(overrides or {}, None)]
+    if not document and not later:
         raise InputError(f"{path} holds no settings")
     version = document.pop("format", CONFIG_FORMAT)
     if version != CONFIG_FORMAT:
         raise Entry("format", version, path).refused(
             f"this fl-lightning reads config format {CONFIG_FORMAT}; upgrade it"
         )
-    return _build(list(_entries(document, path)), list(_entries(overrides or {}, None)))
+    if "base" in document:
+        raise InputError(f"{path} is a sweep, not a config; start it with `fl-lightning sweep`")
+    return _build(list(entries_of(document, path)), later)
+
+
+def config_from(document: Mapping[str, Any]) -> Config:
+    """The inverse of `Config.to_dict`."""
+    return _build([], [entry for entry in entries_of(document, None) if entry.key != "format"])
 
 
 def flatten(document: Mapping[str, Any]) -> dict[str, Any]:
     """Return a config's values by their dotted names."""
-    return {entry.key: entry.value for entry in _entries(document, None)}
+    return {entry.key: entry.value for entry in entries_of(document, None)}
 
 
-def _entries(table: Mapping[str, Any], file: Path | None, prefix: str = "") -> Iterator[Entry]:
+def entries_of(table: Mapping[str, Any], file: Path | None, prefix: str = "") -> Iterator[Entry]:
     for key, value in table.items():
         if isinstance(value, Mapping) and (file or f"{prefix}{key}" != "data.name"):
-            yield from _entries(value, file, f"{prefix}{key}.")
+            yield from entries_of(value, file, f"{prefix}{key}.")
         else:
             head, dot, rest = f"{prefix}{key}".partition(".")
             head = match_name(head, [*Config.model_fields, "presets"]) or head
@@ -153,7 +163,7 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
     dropped = ("presets.",) if method == files_method else ("presets.", "method.")
     names, objects, row = _own([*in_file, *overrides])
     row, method = row or METHODS[method], names.get("method", method)
-    fixed = _entries(fixed_settings(objects.get("method"), row), None, "method.")
+    fixed = entries_of(fixed_settings(objects.get("method"), row), None, "method.")
     tables = {**TABLES, "method": row.settings}
     known = ["seed", *(f"{name}.{key}" for name, cls in tables.items() for key in cls.model_fields)]
 
@@ -161,7 +171,8 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
     kept = (entry for entry in in_file if not entry.key.startswith(dropped))
     # An instance that is passed in overrides the file. One that the file names gives defaults.
     layers = (kept, fixed) if method.startswith(GIVEN) else (fixed, kept)
-    for entry in chain(_preset(in_file, method), *layers, overrides):
+    plain = (entry for entry in overrides if not entry.key.startswith("presets."))
+    for entry in chain(_preset(in_file, method), *layers, _preset(overrides, method), plain):
         key = match_name(entry.key, known)
         if key is None:
             raise InputError(f"unknown setting {entry.key}{entry.place}; {_hint(entry.key, known)}")

@@ -91,7 +91,7 @@ def test_fedbif_steps_virtual_bits_with_a_modules_own_optimizer_as_it_does_with_
     own = own_run(job | {"train.lr": 9}, model=WithSGD)
     ours = own_run(job | {"train.lr": 0.05, "train.momentum": 0.5}, model=Plain)
     torch.testing.assert_close(saved(own), saved(ours), atol=1e-5, rtol=0)
-    assert own_run(job, model=things.Lit).accuracy > 0.8
+    assert own_run(job | {"train.rounds": 8}, model=things.Lit).accuracy > 0.8
 
 
 @pytest.mark.parametrize("method", SPLIT)

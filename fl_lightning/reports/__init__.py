@@ -1,0 +1,1 @@
+"""From run folders to tables, plots and a page. Nothing here imports torch."""

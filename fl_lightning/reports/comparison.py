@@ -1,0 +1,72 @@
+"""Groups of runs with their figures over seeds: all that tables and plots are made from."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from fl_lightning.errors import InputError
+from fl_lightning.reports.baselines import baselines
+from fl_lightning.reports.groups import Group, group_runs, key_named
+from fl_lightning.reports.measures import measures
+from fl_lightning.reports.options import Options
+from fl_lightning.reports.published import Published, published
+from fl_lightning.reports.runs import Run
+
+MARK = "†"
+
+
+@dataclass(frozen=True)
+class Figure:
+    text: str
+    mean: float | None = None
+    deviation: float | None = None
+    """The sample standard deviation, from two seeds on."""
+    seeds: int = 0
+    published: Published | None = None
+
+
+class Comparison:
+    def __init__(self, runs: Sequence[Run], options: Options) -> None:
+        self.options, self.groups = options, group_runs(runs)
+        if not self.groups:
+            raise InputError(f"{runs[0].path} is {runs[0].status}")
+        self.left_out = [run for group in self.groups for run in group.left_out]
+        self.left_out += [run for run in runs if not run.settings]
+        self.measures = measures(options)
+        self.columns = [key_named(name, self.groups, "--columns") for name in options.columns]
+        self.rows = self._row_keys()
+        self._baselines = baselines(options.baseline, self.groups) if options.baseline else {}
+
+    def _row_keys(self) -> list[str]:
+        """Add to --rows whatever it takes to give each group a cell of its own."""
+        rows = [key_named(name, self.groups, "--rows") for name in self.options.rows]
+        if both := set(rows) & set(self.columns):
+            raise InputError(f"{both.pop()} is in both --rows and --columns")
+        if not (rows or self.columns):
+            return list(self.groups[0].keys)
+
+        def cells(keys: Sequence[str]) -> int:
+            return len({tuple(map(group.value, [*keys, *self.columns])) for group in self.groups})
+
+        for key in self.groups[0].keys:
+            rows += [key] if cells([*rows, key]) > cells(rows) else []
+        return rows
+
+    def figure(self, group: Group, name: str) -> Figure:
+        measure = self.measures[name]
+        values = {run.seed: measure.of(run) for run in group.runs}
+        if name == "difference":
+            base = self._baselines.get(group)
+            theirs = {run.seed: measure.of(run) or 0 for run in (base.runs if base else ())}
+            values = {s: (v or 0) - theirs[s] for s, v in values.items() if s in theirs}
+        known = [value for value in values.values() if value is not None and math.isfinite(value)]
+        mean, deviation = fmean(known) if known else None, stdev(known) if known[1:] else None
+        if mean is None:
+            text = measure.missing if group.runs else "-"
+        else:
+            text = measure.write(mean, deviation)
+            text += f" ({len(known)} of {len(group.runs)})" if len(known) < len(group.runs) else ""
+        if paper := published(group.settings, name):
+            text += f" [{paper.value:g}]"
+        return Figure(text, mean, deviation, len(known), paper)

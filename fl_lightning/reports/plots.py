@@ -1,0 +1,169 @@
+"""Each plot of a report, as PNG and PDF."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from fl_lightning.reports.class_plot import class_figure
+from fl_lightning.reports.comparison import Comparison
+from fl_lightning.reports.measures import Point, curve
+from fl_lightning.reports.panels import Panel, Style, framed, panels
+from fl_lightning.reports.runs import Run
+
+_LOOK: Any = {
+    "text.parse_math": False,  # a $ in a label is a dollar
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+}
+_ACCURACY, _BYTES = "Test accuracy (%)", "Bytes, both ways"
+CAPTIONS = {
+    "frontier": "Final accuracy against all bytes sent. The grey line joins the unbeaten.",
+    "bytes": "Accuracy against the bytes sent so far. Bands are one standard deviation over seeds.",
+    "rounds": "Accuracy by round.",
+    "time": "Accuracy against the simulated time on the links.",
+    "bits": "The mean width of an uploaded value: the quantizer's own, or else as measured.",
+    "classes": "Each client's examples by class, for the first seed.",
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    caption: str
+    png: bytes
+    pdf: bytes
+
+
+def plots(comparison: Comparison) -> list[Plot]:
+    logging.getLogger("fontTools").setLevel(logging.ERROR)
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_LOOK)
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        return [
+            Plot(name, CAPTIONS[name], _saved(figure, "png"), _saved(figure, "pdf"))
+            for name, figure in _figures(comparison)
+        ]
+
+
+def _saved(figure: Figure, kind: str) -> bytes:
+    timeless = {"CreationDate": None} if kind == "pdf" else {"Software": None}
+    figure.savefig(file := io.BytesIO(), format=kind, dpi=130, metadata=timeless)
+    return file.getvalue()
+
+
+def _figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
+    if not (frame := panels(comparison)):
+        return
+    yield "frontier", framed(frame, partial(_frontier, comparison), _BYTES, _ACCURACY)
+    for name, field, label in (
+        ("bytes", "bytes", _BYTES),
+        ("rounds", "round", "Round"),
+        ("time", "seconds", "Simulated seconds"),
+    ):
+        yield name, framed(frame, partial(_curves, field), label, _ACCURACY)
+    whole = [Panel(p.title, [s for s in p.series if not _is_split(s[0].runs[0])]) for p in frame]
+    if whole := [panel for panel in whole if panel.series]:
+        yield "bits", framed(whole, _bits, "Round", "Bits a value, uplink")
+    if figure := class_figure(comparison.groups):
+        yield "classes", figure
+
+
+def _is_split(run: Run) -> bool:
+    return "activation_reductions" in run.summary
+
+
+def _line(axes: Axes, x: np.ndarray, y: np.ndarray, style: Style) -> None:
+    """`y` has a row for each seed."""
+    mean, every = y.mean(0), max(1, len(x) // 6)
+    marked = slice((len(x) - 1) % every, None, every)
+    axes.plot(x, mean, **style, gid=style["label"], linewidth=1.3, markersize=4, markevery=marked)
+    if len(y) > 1 and "zorder" not in style:
+        spread = y.std(0, ddof=1)
+        axes.fill_between(x, mean - spread, mean + spread, color=style["color"], alpha=0.1, lw=0)
+
+
+def _curves(field: str, axes: Axes, panel: Panel) -> None:
+    ends = []
+    for group, style in panel.series:
+        points = np.array([curve(run) for run in group.runs])
+        x = points[:, :, Point._fields.index(field)].mean(0)
+        _line(axes, x, points[:, :, Point._fields.index("accuracy")], style)
+        ends.append(x[-1])
+    if field == "bytes":
+        _log_x(axes, _short_bytes)
+    elif field == "round":
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    elif max(ends) > 10 * min(ends):
+        _log_x(axes, "{:g}".format)
+
+
+def _frontier(comparison: Comparison, axes: Axes, panel: Panel) -> None:
+    points = []
+    for group, style in panel.series:
+        spent, accuracy = (comparison.figure(group, name) for name in ("bytes", "accuracy"))
+        x, y, spread = spent.mean or 0, accuracy.mean or 0, accuracy.deviation or 0
+        axes.plot([x, x], [y - spread, y + spread], color=style["color"], linewidth=1)
+        axes.plot(x, y, **style, gid=style["label"], markersize=7, linewidth=0)
+        points.append((x, y))
+    best = unbeaten(points)
+    axes.step(*zip(*best, strict=True), where="post", color="#999999", linewidth=1, zorder=1)
+    axes.margins(0.08)
+    _log_x(axes, _short_bytes)
+
+
+def unbeaten(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Return the (bytes, accuracy) points that no other point betters on no more bytes."""
+    best: list[tuple[float, float]] = []
+    for point in sorted(points, key=lambda point: (point[0], -point[1])):
+        best += [point] if not best or point[1] > best[-1][1] else []
+    return best
+
+
+def _bits(axes: Axes, panel: Panel) -> None:
+    for group, style in panel.series:
+        widths = np.array([uplink_widths(run) for run in group.runs])
+        _line(axes, np.arange(1, widths.shape[1] + 1), widths, style)
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+
+
+def uplink_widths(run: Run) -> list[float]:
+    sent = [row["uplink_bytes"] or 0 for row in run.rows]
+    each_byte = run.summary["uplink_bits_per_parameter"] * len(sent) / max(1, sum(sent))
+    return [
+        row.get("bits") or n * each_byte or np.nan for row, n in zip(run.rows, sent, strict=True)
+    ]
+
+
+def _short_bytes(count: float) -> str:
+    power = sum(count >= 1000**n for n in range(1, 5))
+    return f"{count / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _log_x(axes: Axes, write: Callable[[float], str]) -> None:
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    if high < 4 * low:
+        axes.set_xlim(low / 2, high * 2)
+    steps = (1, 2, 5) if high < 40 * low else (1, 3) if high < 400 * low else (1,)
+    axes.xaxis.set_major_locator(LogLocator(subs=steps))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: write(value)))

@@ -1,0 +1,156 @@
+"""Laying a comparison out as tables."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fl_lightning.reports.comparison import MARK, Comparison, Figure
+from fl_lightning.reports.groups import Group, gathered
+from fl_lightning.reports.runs import FINISHED
+
+Cell = str | Figure
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: tuple[str, ...]
+    """From the top level down."""
+    cells: Sequence[Cell]
+    unit: str | None = None
+    """None for a column of text."""
+
+    @property
+    def title(self) -> str:
+        return " / ".join(filter(None, self.heading))
+
+    @property
+    def texts(self) -> list[str]:
+        return [cell if isinstance(cell, str) else cell.text for cell in self.cells]
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    keys: Sequence[Column]
+    columns: Sequence[Column]
+    notes: Sequence[str] = ()
+
+    @property
+    def all_columns(self) -> list[Column]:
+        return [*self.keys, *self.columns]
+
+
+def tables(comparison: Comparison) -> dict[str, Table]:
+    """Return them by file name, the one that was asked for first."""
+    asked = comparison.options.measure
+    found = [
+        name
+        for name in comparison.measures
+        if name not in ("sparsity", "lipschitz", "bytes")
+        or (name != "bytes" and any(comparison.figure(g, name).seeds for g in comparison.groups))
+    ]
+    if comparison.columns:
+        first = _laid_out(comparison, asked or ["accuracy"])
+    else:
+        first = _listed(comparison, comparison.rows, asked or found)
+    if not (comparison.columns or asked):
+        return {"table": first}
+    return {
+        "table": first,
+        "all-measures": _listed(comparison, list(comparison.groups[0].keys), found),
+    }
+
+
+def _listed(comparison: Comparison, keys: Sequence[str], names: Sequence[str]) -> Table:
+    groups = comparison.groups
+    if comparison.options.rows:
+        for key in reversed(keys):
+            values = list(dict.fromkeys(group.value(key) for group in comparison.groups))
+            places = {group: values.index(group.value(key)) for group in groups}
+            groups = sorted(groups, key=places.__getitem__)
+    seeds = [
+        f"{len(g.runs)} of {len(g.runs) + len(g.left_out)} {MARK}"
+        if g.left_out
+        else str(len(g.runs))
+        for g in groups
+    ]
+    columns = [Column(("Seeds",), seeds)]
+    for name in names:
+        measure = comparison.measures[name]
+        cells = [comparison.figure(group, name) for group in groups]
+        columns.append(Column((measure.title,), cells, measure.unit))
+    heads = [
+        Column((key,), [group.keys.get(key, group.value(key)) for group in groups]) for key in keys
+    ]
+    caption = "Mean ± standard deviation over seeds. Accuracy and sparsity are in percent."
+    return Table(caption, heads, columns, _notes(comparison, columns))
+
+
+def _laid_out(comparison: Comparison, names: Sequence[str]) -> Table:
+    rows = gathered(comparison.groups, lambda group: tuple(map(group.value, comparison.rows)))
+    across = gathered(
+        comparison.groups, lambda group: tuple(group.title([key]) for key in comparison.columns)
+    )
+    # Columns under one heading stay together.
+    places = {h[:n]: i for i, h in reversed(list(enumerate(across))) for n in range(1, len(h) + 1)}
+    order = sorted(across, key=lambda h: [places[h[:n]] for n in range(1, len(h) + 1)])
+
+    def cell(groups: set[Group], name: str) -> Figure:
+        if not groups:
+            return Figure("")
+        figure = comparison.figure(group := groups.pop(), name)
+        return replace(figure, text=f"{figure.text} {MARK}") if group.left_out else figure
+
+    columns = [
+        Column(
+            (*heading, comparison.measures[name].title) if names[1:] else heading,
+            [cell(set(row) & set(across[heading]), name) for row in rows.values()],
+            comparison.measures[name].unit,
+        )
+        for heading in order
+        for name in names
+    ]
+    heads = [Column((key,), [row[i] for row in rows]) for i, key in enumerate(comparison.rows)]
+    counts = sorted({len(group.runs) for group in comparison.groups})
+    seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
+    titles = [
+        comparison.measures[name].title + " (%)" * (comparison.measures[name].unit == "%")
+        for name in names
+    ]
+    caption = (
+        f"{', '.join(titles)}: mean ± standard deviation over {seeds} seed{'s' * (seeds != '1')}."
+    )
+    return Table(caption, heads, columns, _notes(comparison, columns))
+
+
+def _notes(comparison: Comparison, columns: Sequence[Column]) -> list[str]:
+    figures = [cell for column in columns for cell in column.cells if isinstance(cell, Figure)]
+    sources = dict.fromkeys(figure.published.source for figure in figures if figure.published)
+    notes = [f"In brackets, as published: {source}." for source in sources]
+    if (last := comparison.options.last) > 1:
+        notes.append(f"A run's accuracy is the mean of its last {last} tested rounds.")
+    if any(" of " in figure.text for figure in figures):
+        notes.append("(2 of 3): only so many seeds have this figure, and the mean is theirs.")
+    if left_out := gathered(comparison.left_out, lambda run: run.status.partition(":")[0]):
+        counts = (f"{len(runs)} {kind}" for kind, runs in left_out.items())
+        notes.append(f"{MARK} Runs left out of every mean: {', '.join(counts)}.")
+    return notes
+
+
+def run_table(comparison: Comparison) -> Table:
+    """One line for each run, with those that are left out first."""
+    group_of = {id(run): g for g in comparison.groups for run in (*g.runs, *g.left_out)}
+    runs = [*comparison.left_out, *(run for group in comparison.groups for run in group.runs)]
+    heads = [
+        Column((key,), [group_of[id(r)].keys[key] if id(r) in group_of else "" for r in runs])
+        for key in comparison.groups[0].keys
+    ]
+    columns = [
+        Column(("Seed",), [str(run.settings.get("seed", "")) for run in runs]),
+        Column(("Status",), [run.status for run in runs]),
+    ]
+    for name, measure in comparison.measures.items():
+        values = [measure.of(run) if run.status == FINISHED else None for run in runs]
+        if name != "difference" and any(value is not None for value in values):
+            cells = [Figure("-" if v is None else measure.write(v, None), v) for v in values]
+            columns.append(Column((measure.title,), cells, measure.unit))
+    return Table("Every run.", heads, [*columns, Column(("Folder",), [str(r.path) for r in runs])])

@@ -1,0 +1,78 @@
+"""Checking runs against their data and this machine, and deciding how many go at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fl_lightning.data.federation import Federation, load_federation
+from fl_lightning.engines.placement import local_workers, this_machine
+from fl_lightning.engines.ray_session import uses_cluster
+from fl_lightning.errors import InputError
+from fl_lightning.machine import available_memory
+from fl_lightning.models.devices import clients_device
+from fl_lightning.models.inspection import inspect_model
+from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.footprint import PROCESS_BYTES, require_room
+from fl_lightning.settings.config import Config
+from fl_lightning.sweeps.folders import State, state_of
+from fl_lightning.sweeps.plan import Planned
+
+_ASKS_FOR_RAY = {"name", "workers", "gpus_per_worker", "address"}
+
+
+@dataclass(frozen=True)
+class Checked:
+    run: Planned
+    """With the engine that it will run on."""
+    data_fingerprint: str
+    memory: int
+
+
+def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Checked]:
+    """Read each distinct draw of the data once. Raise at the first run that could not start."""
+    # Whole runs side by side keep more cores busy than one run's workers do.
+    left = sum(state_of(out / run.name, run) != State.FINISHED for run in runs)
+    sharing: dict[str, list[Planned]] = {}
+    for run in runs:
+        is_crowd = jobs > 1 if jobs else 2 * left > _places(run.config)
+        if is_crowd and not run.config.engine.model_fields_set & _ASKS_FOR_RAY:
+            engine = run.config.engine.model_copy(update={"name": "local"})
+            run = replace(run, config=run.config.model_copy(update={"engine": engine}))
+        sharing.setdefault(repr((run.config.seed, run.config.data)), []).append(run)
+
+    for alike in sharing.values():
+        run = alike[0]
+        try:
+            federation = load_federation(run.config)
+            fingerprint = federation.fingerprint()
+            for run in alike:
+                is_done = state_of(out / run.name, run, fingerprint) == State.FINISHED
+                memory = 0 if is_done else _memory(run.config, federation, out / run.name)
+                yield Checked(run, fingerprint, memory)
+        except InputError as error:
+            raise InputError(f"{error} (run: {run.name})") from None
+
+
+def _memory(config: Config, federation: Federation, path: Path) -> int:
+    inspect_model(config, federation)
+    if config.engine.name == "local":
+        clients_device(config.engine)
+    elif not uses_cluster(config.engine):
+        local_workers(config)
+    footprint = require_room(config, federation, RunFolder(path))
+    return footprint.memory + PROCESS_BYTES + 2 * federation.nbytes
+
+
+def _places(config: Config) -> int:
+    machine = this_machine(config)
+    return max(1, int(machine.gpus or machine.cpus // config.engine.threads))
+
+
+def runs_at_a_time(runs: Sequence[Checked]) -> int:
+    """Return a run for each GPU or core, as far as memory allows."""
+    fitting = available_memory() // max(1, *(each.memory for each in runs))
+    return max(1, min(fitting, *(_places(each.run.config) for each in runs)))
+
+
+def gpu_count(runs: Sequence[Checked]) -> int:
+    return max(int(this_machine(each.run.config).gpus) for each in runs)

@@ -1,0 +1,64 @@
+"""What a sweep's folder already holds of a run, and setting aside what no longer counts."""
+
+import itertools
+import os
+from enum import StrEnum
+from pathlib import Path
+
+from fl_lightning.errors import InputError
+from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.reopening import deciding_settings
+from fl_lightning.sweeps.plan import Planned
+
+SUPERSEDED = ".superseded"
+
+
+class State(StrEnum):
+    NEW = "new"
+    STOPPED = "stopped"
+    FINISHED = "finished"
+    CHANGED = "changed"
+    """The folder holds a run of other settings, code or data, or one that cannot be read."""
+
+
+def require_usable(out: Path) -> None:
+    nearest = RunFolder(out).nearest_existing()
+    if not nearest.is_dir():
+        raise InputError(f"--out {out}: {nearest} is not a folder")
+    if (out / "metrics.csv").exists():
+        raise InputError(f"--out {out} holds a single run; a sweep needs a folder of its own")
+
+
+def state_of(path: Path, run: Planned, data_fingerprint: str | None = None) -> State:
+    if not os.path.lexists(path) or (path.is_dir() and not any(path.glob("[!.]*"))):
+        return State.NEW
+    try:
+        folder = RunFolder.existing(path)
+        summary, stored = folder.read_summary(), folder.stored_config()
+        if data_fingerprint:
+            folder.require_same_data(data_fingerprint)
+    except InputError:
+        return State.CHANGED
+    is_same = deciding_settings(stored) == deciding_settings(run.config.to_dict())
+    if not is_same or summary.get("code_fingerprints", {}) != run.code:
+        return State.CHANGED
+    if summary.get("status") != "finished":
+        return State.STOPPED
+    return State.FINISHED if (path / "metrics.csv").is_file() else State.CHANGED
+
+
+def make_way(path: Path, run: Planned, data_fingerprint: str) -> Path:
+    """Move the folder aside and return where it went. Bring back an earlier one that fits."""
+    attic = path.parent / SUPERSEDED / path.name
+    try:
+        with RunFolder(path).locked():
+            attic.mkdir(parents=True, exist_ok=True)
+            aside = next(p for n in itertools.count(1) if not (p := attic / str(n)).exists())
+            path.rename(aside)
+        for earlier in sorted(attic.iterdir()):
+            if state_of(earlier, run, data_fingerprint) in (State.FINISHED, State.STOPPED):
+                earlier.rename(path)
+                break
+    except OSError as error:
+        raise InputError(f"cannot move {path} aside: {error.strerror}") from None
+    return aside

@@ -1,0 +1,76 @@
+"""sweep.json: the runs that belong in a sweep's folder, with their labels. Reports read it."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fl_lightning.errors import InputError
+from fl_lightning.runs.files import replacing
+from fl_lightning.sweeps.file import Sweep
+from fl_lightning.sweeps.plan import Planned
+
+MANIFEST = "sweep.json"
+MANIFEST_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Listed:
+    labels: dict[str, str]
+    config: dict[str, Any]
+    code_fingerprints: dict[str, str]
+    is_earlier: bool = False
+    """Whether the sweep, as it was last started, no longer has this run."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str = ""
+    report: Mapping[str, Any] = field(default_factory=dict)
+    """The sweep's defaults for its report."""
+    runs: Mapping[str, Listed] = field(default_factory=dict)
+    """By folder name."""
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Return an empty one for a folder that no sweep has written to."""
+    path = folder / MANIFEST
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != MANIFEST_FORMAT:
+            raise InputError(
+                f"{path} has format {document['format']}, but this fl-lightning reads format "
+                f"{MANIFEST_FORMAT}; upgrade it"
+            )
+        runs = {name: Listed(**run) for name, run in document["runs"].items()}
+        return Manifest(document["name"], document["report"], runs)
+    except (FileNotFoundError, NotADirectoryError):
+        return Manifest()
+    except InputError:
+        raise
+    except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"cannot read {path} ({error!r}); move it away, and the sweep writes it anew"
+        ) from None
+
+
+def write_manifest(folder: Path, sweep: Sweep, planned: Sequence[Planned]) -> list[str]:
+    """List the planned runs. Earlier ones keep their labels; return the names of those."""
+    runs = {run.name: Listed(run.labels, run.config.to_dict(), run.code) for run in planned}
+    earlier = {
+        name: replace(run, is_earlier=True)
+        for name, run in read_manifest(folder).runs.items()
+        if name not in runs and (folder / name).is_dir()
+    }
+    manifest = Manifest(sweep.name, sweep.report, runs | earlier)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # A job array's shards all write the same content, and may do so at once.
+        with replacing(folder / MANIFEST, writer=os.urandom(4).hex()) as file:
+            document = {"format": MANIFEST_FORMAT, **asdict(manifest)}
+            file.write(json.dumps(document, indent=1).encode() + b"\n")
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+    return list(earlier)

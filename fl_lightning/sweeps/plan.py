@@ -1,0 +1,134 @@
+"""From a sweep and overrides to its runs, each with a checked config and a folder name."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fl_lightning.errors import InputError
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.fields import as_text, match_name
+from fl_lightning.settings.imports import is_reference, short_name
+from fl_lightning.settings.own import code_fingerprints
+from fl_lightning.settings.reader import Entry, flatten, read_config
+from fl_lightning.sweeps.file import Case, Sweep
+
+MOST_RUNS = 100_000
+
+
+@dataclass(frozen=True)
+class Planned:
+    name: str
+    """Of its folder. It depends on nothing but the run's own labels and seed."""
+    labels: dict[str, str]
+    """By axis. The seed is not among them."""
+    config: Config
+    code: dict[str, str]
+    """The fingerprints of the user's own code, as it was when the sweep began."""
+
+
+def plan(sweep: Sweep, overrides: Mapping[str, Any]) -> list[Planned]:
+    """Return every run, seed by seed, so that a sweep cut short has a whole table."""
+    grid, overrides = _pinned(sweep, overrides)
+    seeds = grid.pop(match_name("seed", grid) or "", None)
+    count = math.prod(map(len, [*sweep.cases.values(), *grid.values(), seeds or [0]]))
+    if count > MOST_RUNS:
+        raise InputError(f"{sweep.path} makes {count:,} runs; the limit is {MOST_RUNS:,}")
+    return _named_apart(
+        [
+            _planned(sweep, cases, point, seed, overrides)
+            for seed in ([[seed] for seed in seeds] if seeds else [[]])
+            for cases in _crossed(sweep.cases)
+            for point in itertools.product(*grid.values())
+        ]
+    )
+
+
+def shard_of(runs: list[Planned], shard: str) -> list[Planned]:
+    """Deal the runs out in turn. 0/N is N/N, so that a job array may count from 0 or from 1."""
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", shard)
+    if not match or not 0 <= int(match[1]) <= int(match[2]) > 0:
+        raise InputError(f"--shard {shard}: must be I/N with I at most N, such as 2/8")
+    index, count = int(match[1]), int(match[2])
+    return runs[(index - 1) % count :: count]
+
+
+def _pinned(
+    sweep: Sweep, overrides: Mapping[str, Any]
+) -> tuple[dict[str, list[Entry]], dict[str, Any]]:
+    """Let an override of a grid's key replace its values. Return the grid and the others."""
+    grid = {key: [Entry(key, v, sweep.path) for v in values] for key, values in sweep.grid.items()}
+    owners = {e.key: axis for axis, cases in sweep.cases.items() for c in cases for e in c.entries}
+    for key in [*grid, *overrides]:
+        if clash := match_name(key, owners):
+            raise InputError(
+                f"{key} is set by [cases.{owners[clash]}] in {sweep.path}, whose labels would no "
+                "longer be true; change it there"
+            )
+    others = {}
+    for key, value in overrides.items():
+        if own := match_name(key, grid):
+            of_lists = any(isinstance(old, list) for old in sweep.grid[own])
+            is_several = (
+                value and isinstance(value, list) and isinstance(value[0], list) >= of_lists
+            )
+            grid[own] = [Entry(own, each) for each in (value if is_several else [value])]
+        else:
+            others[key] = value
+    for entries in grid.values():
+        texts = Counter(as_text(entry.value) for entry in entries)
+        if twice := [entry for entry in entries if texts[as_text(entry.value)] > 1]:
+            raise twice[0].refused("the grid has this value twice")
+    return grid, others
+
+
+def _crossed(axes: Mapping[str, tuple[Case, ...]]) -> Iterator[dict[str, Case]]:
+    yield from ({axis: case} for axis, cases in axes.items() for case in cases if case.alone)
+    others = {axis: [case for case in cases if not case.alone] for axis, cases in axes.items()}
+    for chosen in itertools.product(*others.values()):
+        yield dict(zip(others, chosen, strict=True))
+
+
+def _planned(
+    sweep: Sweep,
+    cases: Mapping[str, Case],
+    point: tuple[Entry, ...],
+    seed: list[Entry],
+    overrides: Mapping[str, Any],
+) -> Planned:
+    base = next((case.base for case in reversed(list(cases.values())) if case.base), sweep.base)
+    entries = [*sweep.common, *(e for case in cases.values() for e in case.entries), *point, *seed]
+    labels = {axis: case.label for axis, case in cases.items()}
+    try:
+        config = read_config(base, overrides, entries)
+    except InputError as error:
+        where = [*labels.values(), *(f"{e.key}={as_text(e.value)}" for e in point)]
+        raise InputError(f"{error} (run: {', '.join(where)})" if where else str(error)) from None
+
+    words, known = list(labels.values()), flatten(config.to_dict())
+    for entry in point:
+        key, text = match_name(entry.key, known) or entry.key, as_text(entry.value)
+        labels[key], last = text, key.rpartition(".")[2]
+        text = short_name(text) if is_reference(text) else text
+        words.append(text if last == "name" else f"{last}-{text}")
+    slugs = (re.sub(r"[^\w.]+|_", "-", word.lower()).strip("-.") for word in words)
+    stem = "_".join(filter(None, slugs)).encode()[:150].decode(errors="ignore")
+    name = f"{stem}_seed-{config.seed}".lstrip("_")
+    return Planned(name, labels, config, code_fingerprints(config.own_names, config.objects))
+
+
+def _named_apart(runs: list[Planned]) -> list[Planned]:
+    uses = Counter(run.name for run in runs)
+
+    def hashed(run: Planned) -> Planned:
+        digest = hashlib.sha256(repr(sorted(run.labels.items())).encode()).hexdigest()
+        return replace(run, name=f"{run.name}_{digest[:8]}")
+
+    runs = [hashed(run) if uses[run.name] > 1 else run for run in runs]
+    if len({run.name for run in runs}) < len(runs):
+        raise InputError("two runs have the same labels and seed")
+    return runs

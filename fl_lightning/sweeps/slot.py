@@ -1,0 +1,101 @@
+"""A process that does a sweep's runs one after another, so that a crash costs one run at most."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Literal
+
+from fl_lightning.errors import InputError, RunError
+from fl_lightning.machine import lasting_objects
+from fl_lightning.runs.observer import Observer, Row
+from fl_lightning.runs.signals import sigterm_as_interrupt
+from fl_lightning.settings.imports import describe
+from fl_lightning.settings.reader import config_from
+
+STOP_SECONDS = 30
+
+News = tuple[Literal["rounds", "warning", "ended", "died"], Any]
+"""The rounds finished; a warning; the run's error or None; or how the process died."""
+
+
+@dataclass(frozen=True)
+class Order:
+    path: Path
+    config: dict[str, Any]
+    code: dict[str, str]
+
+
+class Slot:
+    def __init__(self, gpu: str | None) -> None:
+        self.gpu, context = gpu, multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, gpu))
+        self._process.start()
+        theirs.close()
+
+    def begin(self, order: Order) -> None:
+        with suppress(OSError):  # `news` tells of its death
+            self.pipe.send(order)
+
+    def news(self) -> News:
+        try:
+            return self.pipe.recv()
+        except (EOFError, OSError):
+            self.wait()
+            status = self._process.exitcode or 0
+            return "died", signal.strsignal(-status) if status < 0 else f"exit status {status}"
+
+    def stop(self) -> None:
+        """Have it end its run as Ctrl-C would, so that it can be resumed."""
+        self._process.terminate()
+
+    def wait(self) -> None:
+        self._process.join(STOP_SECONDS)
+        self._process.kill()
+        self._process.join()
+
+
+class _Relay(Observer, logging.Handler):
+    def __init__(self, pipe: Connection) -> None:
+        logging.Handler.__init__(self, logging.WARNING)
+        self._pipe = pipe
+
+    def progressed(self, rows: Sequence[Row]) -> None:
+        self._pipe.send(("rounds", len(rows)))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._pipe.send(("warning", record.getMessage()))
+
+
+def _die_with_parent() -> None:
+    """Or a killed sweep would train on, and keep its folders locked against the next one."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _serve(pipe: Connection, gpu: str | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep hears Ctrl-C, and stops its slots
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    relay, log = _Relay(pipe), logging.getLogger("fl_lightning")
+    log.handlers, log.propagate = [relay], False
+    with lasting_objects():
+        from fl_lightning.sweeps.one_run import KeptRay, complete
+
+    with closing(KeptRay()) as ray, sigterm_as_interrupt(), suppress(EOFError):
+        while order := pipe.recv():
+            error = None
+            try:
+                complete(order.path, config_from(order.config), order.code, relay, ray)
+            except Exception as cause:
+                error = str(cause) if isinstance(cause, InputError | RunError) else describe(cause)
+            pipe.send(("ended", error))
