@@ -25,6 +25,11 @@ from fl_lightning.offline import confine_ray, ray_is_confined
 from fl_lightning.settings.sections import EngineSettings
 
 LONGEST_TEMP_DIR = 43  # Ray's sockets lie below it, and a socket's path takes 107 bytes
+_QUICK_CALLS = {
+    # A split step's messages go with their call, which saves a detour through the object store.
+    "max_direct_call_object_size": 2_000_000,
+    "task_events_report_interval_ms": 0,  # only the dashboard reads them
+}
 
 
 def _is_running() -> bool:
@@ -107,6 +112,7 @@ def local_ray(cpus: int, gpus: int | None, store_bytes: int | None, **more: Any)
                 "log_to_driver": False,
                 "logging_level": logging.ERROR,
                 "_temp_dir": folder,
+                "_system_config": _QUICK_CALLS,
                 **more,
                 # Or Ray may ask a metadata address about TPUs.
                 "resources": {"TPU": 0, **more.get("resources", {})},
