@@ -41,7 +41,8 @@ def loaded_after(code):
 def test_help_and_config_errors_load_nothing_heavy():
     loaded = loaded_after(
         "from fl_lightning.cli.main import main\n"
-        "for sys.argv[1:] in (['--help'], ['list'], ['run', 'train.rounds=0']):\n"
+        "for sys.argv[1:] in (['--help'], ['list'], ['run', 'train.rounds=0'],\n"
+        "                     ['sweep', 'digits', '--dry-run']):\n"
         "    try: main()\n"
         "    except SystemExit: pass"
     )

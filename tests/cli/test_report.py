@@ -1,0 +1,91 @@
+import csv
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+from tests.jobs import REPOSITORY, small_run
+from tests.reports.made_up import label, made_up
+
+NAMES = ["=1+1", "<script>a</script> & b_c", r"$\nothing{ | 50%"]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.sources = set(), [], []
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for key, value in attributes if key == "src"]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def read_csv(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_names_stay_text_in_every_format(cli):
+    for index in range(3):
+        made_up(str(index), [0.1, 0.5 - index / 4 + 0.25], {"train.lr": index + 1})
+    label(dict(zip("012", NAMES, strict=True)))
+    status, out, _ = cli("report", "runs", "--baseline", NAMES[0])
+    assert status == 0
+    assert all(name in out for name in NAMES)
+
+    page = Page("runs/report/index.html")
+    assert {*NAMES, "<b>&"} <= set(page.texts)
+    assert page.tags.isdisjoint({"script", "b"})
+    rows = read_csv("runs/report/table.csv")
+    assert [row["case"] for row in rows] == ["'=1+1", *NAMES[1:]]
+    assert rows[1]["Against =1+1 (points)"] == "-25.0"
+    latex = Path("runs/report/table.tex").read_text()
+    assert r"\textless{}script\textgreater{}a\textless{}/script\textgreater{} \& b\_c &" in latex
+    assert r"\$\textbackslash{}nothing\{ \textbar{} 50\% &" in latex
+    assert r"| \<script\>a\</script\> \& b\_c |" in Path("runs/report/table.md").read_text()
+
+
+def test_real_runs_give_every_plot_inside_the_page_and_beside_it(cli):
+    ours = small_run(out="runs/a")
+    small_run({"method.name": "heterosfl", "model.widths": [16, 8]}, out="runs/b")
+    assert cli("report", "runs/a", "runs/b", "runs", "--evaluate")[0] == 0
+    for name in ("frontier", "bytes", "rounds", "time", "bits", "classes"):
+        assert Path(f"report/{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert Path(f"report/{name}.png").read_bytes().startswith(b"\x89PNG")
+    assert [source[:15] for source in Page("report/index.html").sources] == ["data:image/png;"] * 6
+    first, _ = read_csv("report/table.csv")
+    assert float(first["Accuracy (%)"]) == 100 * ours.accuracy
+    assert float(first["Up (bytes)"]) == ours.uplink_bytes
+    assert float(first["Lipschitz"]) > 0
+    assert sum(int(row["examples"]) for row in read_csv("runs/a/clients.csv")) == 100
+
+    assert cli("report", "runs/b", "--out", "report")[0] == 0
+    assert not Path("report/bits.png").exists()
+
+
+def test_runs_of_the_first_format_are_reported(cli):
+    shutil.copytree(REPOSITORY / "tests/stored/format-1", "old")
+    assert cli("report", "old")[0] == 0
+    statuses = [row["Status"] for row in read_csv("old/report/runs.csv")]
+    assert len(statuses) == len(list(Path("old").glob("*/config.toml")))
+    assert not any(status.startswith("damaged") for status in statuses)
+
+
+def test_what_is_not_a_run_is_named_and_nothing_is_overwritten(cli):
+    Path("project").mkdir()
+    Path("project/config.toml").write_text("title = 'mine'")
+    Path("project/table.csv").write_text("mine")
+    made_up("a", [0.5])
+    for arguments, message in {
+        ("runs", "project"): "project is not a run folder, and holds none",
+        ("nowhere",): "nowhere does not exist",
+        ("runs/a/metrics.csv",): "is not a folder",
+        ("runs", "--out", "project"): "project/table.csv is not a report's",
+        ("runs", "--rows", "colour"): "--rows colour: no such label or setting",
+    }.items():
+        status, _, errors = cli("report", *arguments)
+        assert (status, message in errors, errors.count("\n")) == (2, True, 1)
+    assert Path("project/table.csv").read_text() == "mine"

@@ -1,0 +1,118 @@
+from pathlib import Path
+
+import pytest
+
+from fl_lightning import InputError
+from fl_lightning.reports.comparison import Comparison
+from fl_lightning.reports.options import read_options
+from fl_lightning.reports.panels import panels
+from fl_lightning.reports.plots import unbeaten
+from fl_lightning.reports.runs import find_runs
+from fl_lightning.reports.tables import tables
+from tests.reports.made_up import made_up
+
+FEDAVG, SKEWED = {"method.name": "fedavg"}, {"data.partition": "dirichlet"}
+
+
+def compared(**options):
+    return Comparison(find_runs([Path("runs")])[0], read_options(options))
+
+
+def table(**options):
+    return {c.title: c.texts for c in tables(compared(**options))["table"].all_columns}
+
+
+def test_each_measure_by_hand():
+    made_up("a", [0.2, None, 0.7, 0.5])
+    made_up("b", [0.4, None, 0.5, 0.6], {"seed": 1})
+    made_up("c", [0.6, None, 0.6, 0.7], {"seed": 2})
+    assert table(target="60%", budget="2.5kB") == {
+        "method.name": ["fedbif"],
+        "Seeds": ["3"],
+        "Accuracy": ["60.0 ± 10.0"],
+        "Best": ["66.7 ± 5.8"],
+        "At 2.5 kB": ["40.0 ± 20.0"],
+        "Up": ["400 B"],
+        "Down": ["3.60 kB"],
+        "Saving": ["4.00×"],
+        "Link time": ["8.00 s"],
+        "Bytes to 60%": ["2.67 ± 1.53 kB"],
+        "Time to 60%": ["5.33 ± 3.06 s"],
+    }
+    assert table(last=2)["Accuracy"] == ["60.0 ± 5.0"]
+    assert table(target=0.7)["Time to 70%"] == ["7.00 ± 1.41 s (2 of 3)"]
+    assert table(target=0.9)["Bytes to 90%"] == ["not reached"]
+    assert table(budget=999)["At 999 B"] == ["over budget"]
+
+
+def test_a_difference_is_paired_by_seed_and_by_the_other_keys():
+    for seed, accuracy in enumerate([0.5, 0.9, 0.1]):
+        made_up(f"avg{seed}", [accuracy], FEDAVG | {"seed": seed})
+    made_up("bif0", [0.49])
+    made_up("bif1", [0.87], {"seed": 1})
+    made_up("avg-skewed", [0.3], FEDAVG | SKEWED)
+    made_up("bif-skewed", [0.35], SKEWED)
+    options = {"rows": "method", "columns": "partition", "measure": "difference"}
+    assert table(**options, baseline="FedAvg") == {
+        "method.name": ["fedavg", "fedbif"],
+        "dirichlet": ["-", "+5.0"],
+        "iid": ["-", "-2.0 ± 1.4"],
+    }
+    assert [(p.title, len(p.series)) for p in panels(compared(**options, baseline="fedavg"))] == [
+        ("dirichlet", 2),
+        ("iid", 2),
+    ]
+
+
+def test_a_baseline_must_be_one():
+    for bits in (2, 10):
+        made_up(f"paq{bits}", [bits / 10], {"method.name": "fedpaq", "method.bits": bits})
+    made_up("avg", [0.5], FEDAVG)
+    with pytest.raises(InputError, match=r"as in --baseline 'fedpaq,method.bits=2'"):
+        table(baseline="fedpaq")
+    assert table(baseline="fedpaq,bits=2")["Against fedpaq,bits=2"] == ["+30.0", "-", "+80.0"]
+    with pytest.raises(InputError, match="no such runs among fedavg; fedpaq, bits 2"):
+        table(baseline="thrift")
+
+
+def test_runs_that_differ_are_never_averaged_whatever_the_layout():
+    made_up("a", [0.1], {"train.lr": 0.5})
+    made_up("b", [0.3], {"engine.workers": 7})
+    made_up("c", [0.5], {"seed": 1})
+    assert table(columns="method") == {"train.lr": ["0.1", "0.5"], "fedbif": ["40.0 ± 14.1", "10.0"]}
+
+
+def test_only_whole_finished_runs_count_and_each_once():
+    made_up("a", [0.5, 0.5])
+    made_up("again", [0.5, 0.5])
+    made_up("stopped", [0.1, 0.1], {"seed": 1}, status="interrupted")
+    cut = made_up("cut", [0.1, 0.1], {"seed": 2}) / "metrics.csv"
+    cut.write_text(cut.read_text()[:-7])
+    (made_up("garbled", [0.1, 0.1], {"seed": 3}) / "summary.json").write_text("{")
+    assert table(columns="method") == {"fedbif": ["50.0 †"]}
+    assert {run.path.name: run.status.split(":")[0] for run in compared().left_out} == {
+        "again": "repeated",
+        "stopped": "unfinished",
+        "cut": "damaged",
+        "garbled": "damaged",
+    }
+
+
+def test_the_frontier_keeps_what_nothing_beats():
+    assert unbeaten([(9, 5), (1, 2), (4, 5), (1, 1), (5, 3), (20, 6)]) == [(1, 2), (4, 5), (20, 6)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [("target", "55", 0.55), ("target", "1%", 0.01), ("budget", "1 MiB", 2**20), ("budget", "2e6", 2e6)],
+)
+def test_figures_are_read_as_people_write_them(name, text, value):
+    assert getattr(read_options({name: text}), name) == value
+
+
+@pytest.mark.parametrize(
+    "given", [{"target": "101"}, {"budget": "-1"}, {"last": "0"}, {"measure": "at-budget"}], ids=str
+)
+def test_a_senseless_option_is_named(given):
+    with pytest.raises(InputError, match=f"^--{next(iter(given))} "):
+        read_options(given)
