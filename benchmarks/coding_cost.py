@@ -1,6 +1,6 @@
 """What encoding and decoding add to a round: each case's time over the first case's.
 
-    python benchmarks/coding_cost.py JOB.toml "method.name=fedavg" "method.name=thrift"
+    python benchmarks/coding_cost.py reference "method.name=fedavg" "method.name=thrift"
 
 The cases take turns on one engine, a few rounds each. The first round of a turn is left out, since
 it warms caches and has no difference to decode.

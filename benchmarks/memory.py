@@ -16,23 +16,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import psutil
+from speed.jobs import write_images
 
 from fl_lightning.data.federation import load_federation
 from fl_lightning.runs.footprint import estimate
 from fl_lightning.settings.reader import parse_overrides, read_config
-
-
-def write_images(path: Path, train: int, test: int, side: int = 32) -> list[str]:
-    """Save random images in ten classes, and return the overrides that read them."""
-    rng = np.random.default_rng(0)
-    x_train, x_test = (
-        rng.integers(256, size=(n, side, side, 3), dtype="u1") for n in (train, test)
-    )
-    y_train, y_test = (np.arange(n) % 10 for n in (train, test))
-    np.savez(path, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
-    return ["data.name=npz", f"data.root={path}"]
 
 
 def watch(arguments: list[str], out: Path, interval: float = 0.2) -> Iterator[int]:

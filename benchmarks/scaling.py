@@ -13,7 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from memory import watch, write_images
+from memory import watch
+from speed.jobs import write_images
 
 EXAMPLES_A_CLIENT = 16
 

@@ -79,7 +79,10 @@ def test_runs_that_differ_are_never_averaged_whatever_the_layout():
     made_up("a", [0.1], {"train.lr": 0.5})
     made_up("b", [0.3], {"engine.workers": 7})
     made_up("c", [0.5], {"seed": 1})
-    assert table(columns="method") == {"train.lr": ["0.1", "0.5"], "fedbif": ["40.0 ± 14.1", "10.0"]}
+    assert table(columns="method") == {
+        "train.lr": ["0.1", "0.5"],
+        "fedbif": ["40.0 ± 14.1", "10.0"],
+    }
 
 
 def test_only_whole_finished_runs_count_and_each_once():
@@ -104,7 +107,12 @@ def test_the_frontier_keeps_what_nothing_beats():
 
 @pytest.mark.parametrize(
     ("name", "text", "value"),
-    [("target", "55", 0.55), ("target", "1%", 0.01), ("budget", "1 MiB", 2**20), ("budget", "2e6", 2e6)],
+    [
+        ("target", "55", 0.55),
+        ("target", "1%", 0.01),
+        ("budget", "1 MiB", 2**20),
+        ("budget", "2e6", 2e6),
+    ],
 )
 def test_figures_are_read_as_people_write_them(name, text, value):
     assert getattr(read_options({name: text}), name) == value
