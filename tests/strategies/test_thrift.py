@@ -27,12 +27,9 @@ def test_with_many_bits_a_round_is_fedavgs():
 
 def test_a_message_takes_its_bits_and_a_small_header():
     training = small_training(THRIFT | {"model.widths": [32, 64]})
-    parameters = sum(
-        p.numel() for p in training.engine._worker._tensors.values() if p.requires_grad
-    )
     for row in finish(training)[1:]:
         for way, bits in {"uplink": 0.375, "downlink": 0.525}.items():
-            assert 0 < row[f"{way}_bytes"] / 3 - bits * parameters / 8 < 150
+            assert 0 < row[f"{way}_bytes"] / 3 - bits * training.parameters / 8 < 150
 
 
 @pytest.mark.parametrize("bits", [0.3, 8])
