@@ -10,10 +10,16 @@ def test_the_settings_reference_is_current():
 
 
 def test_links_between_pages_lead_somewhere():
+    def leads_somewhere(path, anchor):
+        if not (anchor and path.exists()):
+            return path.exists()
+        headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE)
+        return anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
     links = [
-        page.parent / target
+        (page.parent / (target or page.name), anchor)
         for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")]
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text())
     ]
     assert len(links) > 5
-    assert [link for link in links if not link.exists()] == []
+    assert [link for link in links if not leads_somewhere(*link)] == []

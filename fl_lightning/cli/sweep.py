@@ -44,7 +44,7 @@ def sweep(
     ] = None,
     jobs: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="Runs at a time. By default, one a core or GPU."),
+        typer.Option(metavar="N", help="Runs at a time. By default, one a core or GPU."),
     ] = None,
 ) -> None:
     """Train a grid of jobs, and report on them.
@@ -55,6 +55,8 @@ def sweep(
     \b
       fl-lightning sweep digits 'seed=[0,1]' train.rounds=5
     """
+    if jobs is not None and jobs < 1:
+        raise InputError(f"--jobs {jobs}: must be at least 1")
     definition = read_sweep(file)
     planned = plan(definition, parse_overrides(words or []))
     _require_reportable(definition, planned)

@@ -78,15 +78,11 @@ def _figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
         ("time", "seconds", "Simulated seconds"),
     ):
         yield name, framed(frame, partial(_curves, field), label, _ACCURACY)
-    whole = [Panel(p.title, [s for s in p.series if not _is_split(s[0].runs[0])]) for p in frame]
+    whole = [Panel(p.title, [s for s in p.series if not s[0].runs[0].is_split]) for p in frame]
     if whole := [panel for panel in whole if panel.series]:
         yield "bits", framed(whole, _bits, "Round", "Bits a value, uplink")
     if figure := class_figure(comparison.groups):
         yield "classes", figure
-
-
-def _is_split(run: Run) -> bool:
-    return "activation_reductions" in run.summary
 
 
 def _line(axes: Axes, x: np.ndarray, y: np.ndarray, style: Style) -> None:

@@ -37,6 +37,10 @@ class Run:
     def seed(self) -> int:
         return int(self.settings.get("seed", 0))
 
+    @property
+    def is_split(self) -> bool:
+        return "activation_reductions" in self.summary
+
 
 def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[Manifest]]:
     """Return each run once, and the sweeps that they belong to."""

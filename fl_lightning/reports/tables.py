@@ -128,6 +128,9 @@ def _notes(comparison: Comparison, columns: Sequence[Column]) -> list[str]:
     notes = [f"In brackets, as published: {source}." for source in sources]
     if (last := comparison.options.last) > 1:
         notes.append(f"A run's accuracy is the mean of its last {last} tested rounds.")
+    has_saving = any(column.unit == comparison.measures["saving"].unit for column in columns)
+    if has_saving and any(run.is_split for group in comparison.groups for run in group.runs):
+        notes.append("A split run's saving is over sfl, not over FedAvg.")
     if any(" of " in figure.text for figure in figures):
         notes.append("(2 of 3): only so many seeds have this figure, and the mean is theirs.")
     if left_out := gathered(comparison.left_out, lambda run: run.status.partition(":")[0]):

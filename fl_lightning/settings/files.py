@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.fields import match_name
@@ -26,8 +26,10 @@ _NEAR_TOML = re.compile(
 
 
 def _shipped(folder: Path) -> dict[str, Path]:
-    paths = folder.rglob("*.toml")
-    return dict(sorted((p.relative_to(folder).with_suffix("").as_posix(), p) for p in paths))
+    """Table 10 comes after Table 9."""
+    found = {p.relative_to(folder).with_suffix("").as_posix(): p for p in folder.rglob("*.toml")}
+    order = sorted(found, key=lambda name: re.sub(r"(?<=-)\d+", lambda n: n[0].zfill(3), name))
+    return {name: found[name] for name in order}
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -39,20 +41,28 @@ def shipped_sweeps() -> dict[str, Path]:
 
 
 def find_config(config: str | os.PathLike[str]) -> Path:
-    return _find(config, shipped_configs(), "config")
+    return _find(config, "config")
 
 
 def find_sweep(sweep: str | os.PathLike[str]) -> Path:
-    return _find(sweep, shipped_sweeps(), "sweep")
+    return _find(sweep, "sweep")
 
 
-def _find(source: str | os.PathLike[str], shipped: dict[str, Path], kind: str) -> Path:
+def _find(source: str | os.PathLike[str], kind: Literal["config", "sweep"]) -> Path:
     """Return the file that `source` names: a path if there is such a file, else a shipped one."""
+    configs, sweeps = shipped_configs(), shipped_sweeps()
+    shipped = configs if kind == "config" else sweeps
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
     if not os.path.isfile(path) and (name := match_name(path.as_posix(), shipped)):  # noqa: PTH113
         return shipped[name]
+    if not os.fspath(source):
+        raise InputError(f"the {kind}'s name is empty")
     if os.path.lexists(path):
         return path
+    if name := match_name(path.as_posix(), configs):
+        raise InputError(f"{name} is a config, not a sweep: `fl-lightning run {name}`")
+    if name := match_name(path.as_posix(), sweeps):
+        raise InputError(f"{name} is a sweep, not a config: `fl-lightning sweep {name}`")
     close = difflib.get_close_matches(path.as_posix(), shipped, n=1)
     hint = f"did you mean {close[0]}?" if close else "`fl-lightning list` shows the shipped ones"
     raise InputError(f"no {kind} file or shipped {kind} named {source}; {hint}")

@@ -9,6 +9,7 @@ from fl_lightning.reports.panels import panels
 from fl_lightning.reports.plots import unbeaten
 from fl_lightning.reports.runs import find_runs
 from fl_lightning.reports.tables import tables
+from fl_lightning.runs.folder import RunFolder
 from tests.reports.made_up import made_up
 
 FEDAVG, SKEWED = {"method.name": "fedavg"}, {"data.partition": "dirichlet"}
@@ -124,3 +125,12 @@ def test_figures_are_read_as_people_write_them(name, text, value):
 def test_a_senseless_option_is_named(given):
     with pytest.raises(InputError, match=f"^--{next(iter(given))} "):
         read_options(given)
+
+
+def test_a_split_runs_saving_is_not_passed_off_as_one_over_fedavg():
+    made_up("a", [0.5], FEDAVG)
+    assert tables(compared())["table"].notes == []
+    split = RunFolder(made_up("b", [0.5], {"method.name": "idbl"}))
+    split.write_summary(split.read_summary() | {"activation_reductions": [32, 32]})
+    assert "over sfl" in tables(compared())["table"].notes[0]
+    assert tables(compared(measure=["accuracy"]))["table"].notes == []

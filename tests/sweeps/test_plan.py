@@ -95,3 +95,13 @@ def test_a_config_and_a_sweep_are_not_taken_for_each_other():
     Path("job.toml").write_text("seed = 1")
     with pytest.raises(InputError, match="is not a sweep"):
         read_sweep("job.toml")
+
+
+def test_a_name_of_the_other_kind_or_none_is_told_apart_from_a_slip():
+    with pytest.raises(InputError, match="cifar10 is a config, not a sweep"):
+        read_sweep("cifar10")
+    with pytest.raises(InputError, match="`fl-lightning sweep study/split`"):
+        read_config("study/split")
+    Path("mine.toml").write_text('base = ""')
+    with pytest.raises(InputError, match=r"mine.toml: the config's name is empty"):
+        read_sweep("mine.toml")
