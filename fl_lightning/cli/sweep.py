@@ -53,7 +53,7 @@ def sweep(
     run. The same command goes on where it stopped:
 
     \b
-      fl-lightning sweep digits 'seed=[0,1]' train.rounds=5
+      fl-lightning sweep digits seed=0,1 train.rounds=5
     """
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs {jobs}: must be at least 1")

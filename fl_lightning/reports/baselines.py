@@ -13,11 +13,9 @@ def baselines(wanted: str, groups: Sequence[Group]) -> dict[Group, Group]:
     named = _named(wanted, groups)
     others = [group for group in groups if group not in named]
     # A key whose values only the baselines have is what makes them baselines.
-    shared = [
-        key
-        for key in groups[0].keys
-        if {group.keys[key] for group in named} & {group.keys[key] for group in others}
-    ]
+    shared = [key for key in groups[0].keys if _values(key, named) & _values(key, others)]
+    # Two sweeps each lack the other's labels, and that is nothing in common.
+    binding = [key for key in shared if _values(key, named) & _values(key, others) != {""}]
     pairs: dict[Group, Group] = {}
     for group in others:
         fitting = [
@@ -25,7 +23,7 @@ def baselines(wanted: str, groups: Sequence[Group]) -> dict[Group, Group]:
             for base in named
             if all(
                 base.keys[key] in ("", group.keys[key]) or key.startswith("method.")
-                for key in shared
+                for key in binding
             )
         ]
         exact = [base for base in fitting if all(base.keys[k] == group.keys[k] for k in shared)]
@@ -38,6 +36,10 @@ def baselines(wanted: str, groups: Sequence[Group]) -> dict[Group, Group]:
             )
         pairs |= {group: choices[0]} if choices else {}
     return pairs
+
+
+def _values(key: str, groups: Sequence[Group]) -> set[str]:
+    return {group.keys[key] for group in groups}
 
 
 def _named(wanted: str, groups: Sequence[Group]) -> list[Group]:

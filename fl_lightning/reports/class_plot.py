@@ -39,10 +39,8 @@ def class_figure(groups: Sequence[Group]) -> Figure | None:
 
 
 def _title(group: Group) -> str:
-    name, partition, alpha, clients = (
-        group.value(f"data.{key}") for key in ("name", "partition", "alpha", "clients")
-    )
-    return f"{name}, {clients} clients, {partition}" + ("" if partition == "iid" else f" {alpha}")
+    name, clients = group.value("data.name"), group.value("data.clients")
+    return f"{name}, {clients} clients, {group.title(['data.partition', 'data.alpha'])}"
 
 
 def _read(run: Run) -> tuple[list[str], np.ndarray] | None:

@@ -23,18 +23,20 @@ class Group:
     left_out: tuple[Run, ...]
 
     def value(self, key: str) -> str:
-        return self.keys.get(key) or as_text(self.settings.get(key, ""))
+        unused = self.settings["data.partition"] if key == "data.alpha" else ""
+        return self.keys.get(key) or as_text(self.settings.get(key, unused))
 
     def title(self, keys: Iterable[str] | None = None) -> str:
         """Such as "fedpaq, bits 4, Skewed"."""
         values = {key: self.value(key) for key in (self.keys if keys is None else keys)}
-        return ", ".join(
+        parts = (
             f"{key.rpartition('.')[2]} {value}"
             if key in self.settings and not key.endswith((".name", ".partition"))
             else value
             for key, value in values.items()
             if value
         )
+        return ", ".join(dict.fromkeys(parts))
 
 
 def gathered(items: Iterable[T], by: Callable[[T], K]) -> dict[K, list[T]]:

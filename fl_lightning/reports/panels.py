@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from fl_lightning.reports.comparison import Comparison
 from fl_lightning.reports.groups import Group, gathered
 
+LONGEST = 44
 MOST_PANELS = 6
 MOST_NAMED = 20
 """A legend longer than this cannot be matched to its lines. Further groups are grey."""
@@ -29,7 +30,7 @@ class Panel:
     series: Sequence[tuple[Group, Style]]
 
 
-def shortened(text: str, most: int = 44) -> str:
+def shortened(text: str, most: int = LONGEST) -> str:
     text = " ".join(text.split())
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
@@ -48,8 +49,16 @@ def panels(comparison: Comparison) -> list[Panel]:
         is_wanted = (key in comparison.columns and comparison.rows) or lines > len(_COLOURS)
         split += [key] if is_wanted and count([*split, key]) <= MOST_PANELS else []
 
-    names = {g: g.title(key for key in keys if key not in split) or g.title() for g in groups}
-    styles = {name: _style(i, name) for i, name in enumerate(dict.fromkeys(names.values()))}
+    named = [key for key in keys if key not in split]
+    for key in reversed(named[1:]):  # a long name loses what it can spare
+        fewer = [other for other in named if other != key]
+        if count(fewer) == count(named) and any(len(g.title(named)) > LONGEST for g in groups):
+            named = fewer
+    names = {group: group.title(named) or group.title() for group in groups}
+    labels = {name: shortened(name) for name in names.values()}
+    if len(set(labels.values())) < len(labels):
+        labels = {name: f"{label} ({i})" for i, (name, label) in enumerate(labels.items(), 1)}
+    styles = {name: _style(i, label) for i, (name, label) in enumerate(labels.items())}
     heaps = gathered(groups, lambda group: group.title(split))
     # A case that stands alone, such as a baseline, belongs in every panel.
     everywhere = heaps.pop("", []) if len(heaps) > 1 else []
@@ -59,7 +68,7 @@ def panels(comparison: Comparison) -> list[Panel]:
     ]
 
 
-def _style(index: int, name: str) -> Style:
+def _style(index: int, label: str) -> Style:
     if index >= MOST_NAMED:
         return {
             "label": "others",
@@ -70,7 +79,7 @@ def _style(index: int, name: str) -> Style:
         }
     turn, place = divmod(index, len(_COLOURS))
     return {
-        "label": shortened(name),
+        "label": label,
         "color": _COLOURS[place],
         "marker": _MARKERS[(place + turn) % len(_MARKERS)],
         "linestyle": ("-", "--")[turn],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from fl_lightning.runs.reopening import deciding_settings
+from fl_lightning.reports.runs import planned_run
 from fl_lightning.settings.files import shipped_sweeps
 from fl_lightning.sweeps.file import Sweep, read_sweep
 from fl_lightning.sweeps.plan import plan
@@ -34,7 +34,7 @@ def _index() -> dict[tuple[str, str], Published]:
 def _figures(sweep: Sweep) -> Iterator[tuple[tuple[str, str], Published]]:
     """[published] has a `source`, and for each measure its figures, nested by a run's labels."""
     for run in plan(sweep, {"seed": 0}):
-        identity = _identity(deciding_settings(run.config.to_dict()))
+        identity = _identity(planned_run(run).settings)
         for measure, node in sweep.published.items():
             for label in run.labels.values():
                 node = node.get(label) if isinstance(node, dict) else None

@@ -155,6 +155,11 @@ def _settings(config: Mapping[str, Any], code: Mapping[str, str]) -> dict[str, A
     }
     if settings["data.name"] in ("npz", "folder"):  # the name alone does not say which data
         settings["data.root"] = config["data"]["root"]
+    # An unused default would pass for a fact about the run.
+    if not settings["data.partition"].startswith("dirichlet"):
+        del settings["data.alpha"]
+    if settings["model.name"] != "cnn":
+        del settings["model.widths"]
     if code:
         settings["code"] = hashlib.sha256(repr(sorted(code.items())).encode()).hexdigest()[:8]
     return settings

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 
 from fl_lightning.reports.comparison import MARK, Comparison, Figure
 from fl_lightning.reports.groups import Group, gathered
+from fl_lightning.reports.measures import curve
 from fl_lightning.reports.runs import FINISHED
 
 Cell = str | Figure
+_USUAL = ("accuracy", "difference", "at-budget", "bytes-to-target")
+"""What a table with columns shows by default. All but the first exist only through a flag."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def tables(comparison: Comparison) -> dict[str, Table]:
         or (name != "bytes" and any(comparison.figure(g, name).seeds for g in comparison.groups))
     ]
     if comparison.columns:
-        first = _laid_out(comparison, asked or ["accuracy"])
+        first = _laid_out(comparison, asked or [name for name in found if name in _USUAL])
     else:
         first = _listed(comparison, comparison.rows, asked or found)
     if not (comparison.columns or asked):
@@ -81,7 +84,9 @@ def _listed(comparison: Comparison, keys: Sequence[str], names: Sequence[str]) -
     heads = [
         Column((key,), [group.keys.get(key, group.value(key)) for group in groups]) for key in keys
     ]
-    caption = "Mean ± standard deviation over seeds. Accuracy and sparsity are in percent."
+    caption = "Mean ± standard deviation over seeds."
+    if shares := [column.title for column in columns if column.unit == "%"]:
+        caption += f" In percent: {', '.join(shares)}."
     return Table(caption, heads, columns, _notes(comparison, columns))
 
 
@@ -110,7 +115,7 @@ def _laid_out(comparison: Comparison, names: Sequence[str]) -> Table:
         for name in names
     ]
     heads = [Column((key,), [row[i] for row in rows]) for i, key in enumerate(comparison.rows)]
-    counts = sorted({len(group.runs) for group in comparison.groups})
+    counts = sorted({len(group.runs) for group in comparison.groups if group.runs}) or [0]
     seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
     titles = [
         comparison.measures[name].title + " (%)" * (comparison.measures[name].unit == "%")
@@ -127,7 +132,9 @@ def _notes(comparison: Comparison, columns: Sequence[Column]) -> list[str]:
     sources = dict.fromkeys(figure.published.source for figure in figures if figure.published)
     notes = [f"In brackets, as published: {source}." for source in sources]
     if (last := comparison.options.last) > 1:
-        notes.append(f"A run's accuracy is the mean of its last {last} tested rounds.")
+        is_short = any(len(curve(run)) < last for group in comparison.groups for run in group.runs)
+        fewer = ", or of all where it has fewer" * is_short
+        notes.append(f"A run's accuracy is the mean of its last {last} tested rounds{fewer}.")
     has_saving = any(column.unit == comparison.measures["saving"].unit for column in columns)
     if has_saving and any(run.is_split for group in comparison.groups for run in group.runs):
         notes.append("A split run's saving is over sfl, not over FedAvg.")

@@ -208,7 +208,7 @@ class RunFolder:
     def _require_vacant(self) -> None:
         if any(os.path.lexists(self.path / name) for name in _CONTENTS):
             raise _TakenError(
-                f"--out {self.path} already holds a run; choose another folder, or resume that one"
+                f"{self.path} already holds a run; choose another folder, or resume that one"
             )
 
     def result(self) -> Result:

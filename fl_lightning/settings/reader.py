@@ -226,7 +226,9 @@ def _hint(key: str, known: list[str]) -> str:
     ]
     owners = [method for method, row in METHODS.items() if name in row.settings.model_fields]
     if table == "method" and owners:
-        return f"it belongs to {', '.join(owners)}"
+        return (
+            f"it belongs to {', '.join(owners)}; presets.{owners[0]}.{name} sets it for one alone"
+        )
     if candidates:
         return f"did you mean {candidates[0]}?"
     if table in TABLES:

@@ -59,8 +59,15 @@ def read_manifest(folder: Path) -> Manifest:
 def write_manifest(folder: Path, sweep: Sweep, planned: Sequence[Planned]) -> list[str]:
     """List the planned runs. Earlier ones keep their labels; return the names of those."""
     runs = {run.name: Listed(run.labels, run.config.to_dict(), run.code) for run in planned}
+    by_labels = {tuple(run.labels.items()): run for run in runs.values()}
+
+    def as_now(run: Listed) -> Listed:
+        """Hold another seed to its labels' present settings, so that it shows if outdated."""
+        now = by_labels.get(tuple(run.labels.items()), run)
+        return replace(now, config=now.config | {"seed": run.config.get("seed")}, is_earlier=True)
+
     earlier = {
-        name: replace(run, is_earlier=True)
+        name: as_now(run)
         for name, run in read_manifest(folder).runs.items()
         if name not in runs and (folder / name).is_dir()
     }

@@ -12,6 +12,7 @@ from typing import Any
 from fl_lightning.errors import InputError
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import as_text, match_name
+from fl_lightning.settings.files import parse_value
 from fl_lightning.settings.imports import is_reference, short_name
 from fl_lightning.settings.own import code_fingerprints
 from fl_lightning.settings.reader import Entry, flatten, read_config
@@ -72,11 +73,7 @@ def _pinned(
     others = {}
     for key, value in overrides.items():
         if own := match_name(key, grid):
-            of_lists = any(isinstance(old, list) for old in sweep.grid[own])
-            is_several = (
-                value and isinstance(value, list) and isinstance(value[0], list) >= of_lists
-            )
-            grid[own] = [Entry(own, each) for each in (value if is_several else [value])]
+            grid[own] = [Entry(own, each) for each in _several(value, sweep.grid[own])]
         else:
             others[key] = value
     for entries in grid.values():
@@ -84,6 +81,15 @@ def _pinned(
         if twice := [entry for entry in entries if texts[as_text(entry.value)] > 1]:
             raise twice[0].refused("the grid has this value twice")
     return grid, others
+
+
+def _several(value: Any, old: list[Any]) -> list[Any]:
+    """Return the values that an override means. Where the old ones are lists, one list is one."""
+    of_lists = any(isinstance(each, list) for each in old)
+    if isinstance(value, str) and not of_lists:  # a shell user's 3,4
+        return [parse_value(each.strip()) for each in value.strip("[]").split(",")]
+    is_several = value and isinstance(value, list) and isinstance(value[0], list) >= of_lists
+    return value if is_several else [value]
 
 
 def _crossed(axes: Mapping[str, tuple[Case, ...]]) -> Iterator[dict[str, Case]]:

@@ -54,7 +54,8 @@ def _needs_work(path: Path, checked: Checked) -> bool:
     run, fingerprint = checked.run, checked.data_fingerprint
     if state_of(path, run, fingerprint) == State.CHANGED:
         aside = make_way(path, run, fingerprint)
-        log.info("%s: its settings, code or data have changed; the old run is %s", run.name, aside)
+        back = ", and an earlier one that fits is back" * path.exists()
+        log.info("%s: settings, code or data differ; the old run is %s%s", run.name, aside, back)
     return state_of(path, run, fingerprint) != State.FINISHED or not RunFolder(path).read_measures()
 
 

@@ -10,7 +10,7 @@ from fl_lightning.reports.plots import unbeaten
 from fl_lightning.reports.runs import find_runs
 from fl_lightning.reports.tables import tables
 from fl_lightning.runs.folder import RunFolder
-from tests.reports.made_up import made_up
+from tests.reports.made_up import label, made_up
 
 FEDAVG, SKEWED = {"method.name": "fedavg"}, {"data.partition": "dirichlet"}
 
@@ -134,3 +134,33 @@ def test_a_split_runs_saving_is_not_passed_off_as_one_over_fedavg():
     split.write_summary(split.read_summary() | {"activation_reductions": [32, 32]})
     assert "over sfl" in tables(compared())["table"].notes[0]
     assert tables(compared(measure=["accuracy"]))["table"].notes == []
+
+
+def test_iid_runs_are_not_headed_by_the_alpha_that_they_never_used():
+    made_up("a", [0.5])
+    made_up("b", [0.3], SKEWED | {"data.alpha": 0.5})
+    made_up("c", [0.4], FEDAVG)
+    assert table(columns="data.alpha", baseline="fedavg") == {
+        "method.name": ["fedavg", "fedbif"],
+        "iid / Accuracy": ["40.0", "50.0"],
+        "iid / Against fedavg": ["-", "+10.0"],
+        "alpha 0.5 / Accuracy": ["", "30.0"],
+        "alpha 0.5 / Against fedavg": ["", "-"],
+    }
+
+
+def test_labelled_and_plain_runs_each_find_their_own_baseline():
+    for name, accuracy in {"a": 0.5, "b": 0.4, "c": 0.3, "d": 0.1}.items():
+        made_up(
+            name, [accuracy], {"train.lr": 1 + (name in "cd")} | (FEDAVG if name in "ac" else {})
+        )
+    label({"a": "FedAvg", "b": "Ours"})
+    assert set(table(baseline="fedavg")["Against fedavg"]) == {"-", "-10.0", "-20.0"}
+
+
+def test_long_labels_stay_apart_in_a_legend():
+    for index in range(3):
+        made_up(str(index), [0.5], {"train.lr": index + 1})
+    label({str(index): f"{'x' * 40}{index}{'y' * 40}" for index in range(3)})
+    (panel,) = panels(compared())
+    assert len({style["label"] for _, style in panel.series}) == 3

@@ -3,11 +3,14 @@ from pathlib import Path
 import pytest
 
 from fl_lightning import InputError
+from fl_lightning.reports.runs import find_runs
 from fl_lightning.settings.files import shipped_sweeps
 from fl_lightning.settings.reader import read_config
 from fl_lightning.sweeps.file import read_sweep
+from fl_lightning.sweeps.manifest import write_manifest
 from fl_lightning.sweeps.plan import plan, shard_of
 from fl_lightning.sweeps.schedule import gpus_of_slots
+from tests.reports.made_up import made_up
 
 GRID = """[grid]
 seed = [0, 1]
@@ -105,3 +108,22 @@ def test_a_name_of_the_other_kind_or_none_is_told_apart_from_a_slip():
     Path("mine.toml").write_text('base = ""')
     with pytest.raises(InputError, match=r"mine.toml: the config's name is empty"):
         read_sweep("mine.toml")
+
+
+def test_a_grids_values_need_no_brackets():
+    runs = planned(GRID, {"seed": "3, 4", "train.lr": "0.5"})
+    assert {(run.config.seed, run.config.train.lr) for run in runs} == {(3, 0.5), (4, 0.5)}
+
+
+def test_a_seed_left_out_of_a_changed_sweep_is_outdated():
+    write_manifest(
+        Path("runs"), read_sweep("digits"), planned("[grid]\nseed = [0, 1]", {"train.rounds": 1})
+    )
+    made_up("seed-1", [0.5], {"seed": 1})
+
+    def status(rounds):
+        runs = planned("[grid]\nseed = [0]", {"train.rounds": rounds})
+        write_manifest(Path("runs"), read_sweep("digits"), runs)
+        return find_runs([Path("runs")])[0][-1].status.partition(":")[0]
+
+    assert [status(1), status(2), status(1)] == ["finished", "outdated", "finished"]
