@@ -56,9 +56,9 @@ def test_a_run_is_never_overwritten():
     late = RunFolder.vacant("a", "digits", small_config())
     small_run(out="a")
     before = outcome("a")
-    with pytest.raises(InputError, match="^a already holds a run"):
+    with pytest.raises(InputError, match=r"^a already holds a run"):
         small_run({"seed": 1}, out="a")
-    with pytest.raises(InputError, match="^a already holds a run"):
+    with pytest.raises(InputError, match=r"^a already holds a run"):
         late.created(small_config()).__enter__()
     assert outcome("a") == before
 
