@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test format
+.PHONY: run test test-slow format
 
 run: .venv/installed
 	@$(BIN)/fl-lightning run digits
@@ -10,7 +10,10 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow
 
 format: .venv/installed
 	$(BIN)/ruff format .

@@ -20,12 +20,15 @@ def cluster(tmp_path_factory):
     "job",
     [
         {"method.name": "fedbif", "train.rounds": 2, "method.bits": 2, "method.active_bits": 2},
-        {
-            "method.name": "heterosfl",
-            "train.rounds": 1,
-            "model.widths": [16, 8],
-            "train.batch_size": 34,
-        },
+        pytest.param(
+            {
+                "method.name": "heterosfl",
+                "train.rounds": 1,
+                "model.widths": [16, 8],
+                "train.batch_size": 34,
+            },
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=lambda job: job["method.name"],
 )

@@ -20,7 +20,9 @@ JOB = {"model.widths": [16, 8], "train.rounds": 6, "train.momentum": 0.5}
 ONE_WORKER = {"engine.name": "ray", "engine.workers": 1}
 
 
-@pytest.mark.parametrize(("method", "workers"), [("fedbif", 2), ("heterosfl", 1)])
+@pytest.mark.parametrize(
+    ("method", "workers"), [("fedbif", 2), pytest.param("heterosfl", 1, marks=pytest.mark.slow)]
+)
 def test_a_run_that_loses_workers_reaches_the_same_result(monkeypatch, caplog, method, workers):
     job = JOB | {"method.name": method}
     small_run(job, out="undisturbed")
@@ -32,6 +34,7 @@ def test_a_run_that_loses_workers_reaches_the_same_result(monkeypatch, caplog, m
     assert outcome("struck") == outcome("undisturbed")
 
 
+@pytest.mark.slow
 def test_a_hung_worker_times_out_and_the_third_loss_in_a_row_ends_the_run(monkeypatch, caplog):
     signals, victims = [signal.SIGSTOP, signal.SIGKILL, signal.SIGKILL], []
 
