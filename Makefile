@@ -6,11 +6,13 @@ BIN := .venv/bin
 run: .venv/installed
 	@$(BIN)/fl-lightning run digits
 
+# Tests start many processes, which then find the source compiled. mypy runs while tests wait.
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/python -m compileall -q fl_lightning clients strategies
+	$(BIN)/mypy & $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"; \
+		tests=$$?; wait $$! && exit $$tests
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow
