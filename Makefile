@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow format
+.PHONY: run test test-slow gpu-check format
 
 run: .venv/installed
 	@$(BIN)/fl-lightning run digits
@@ -15,7 +15,11 @@ test: .venv/installed
 		tests=$$?; wait $$! && exit $$tests
 
 test-slow: .venv/installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+
+# Installs nothing, since a GPU machine may be offline. Without .venv it uses $(PYTHON).
+gpu-check:
+	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 format: .venv/installed
 	$(BIN)/ruff format .

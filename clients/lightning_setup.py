@@ -29,6 +29,28 @@ def _staying_on_device(package: str) -> Any:
     return type("StayOnDevice", (single,), {"teardown": lambda _: None})
 
 
+@cache
+def _keeping_cuda_cache(package: str) -> Any:
+    """Return an accelerator that does not empty torch's cache of GPU memory before each `fit`."""
+    cuda = importlib.import_module(f"{package}.accelerators").CUDAAccelerator
+    return type("KeepCudaCache", (cuda,), {"setup": lambda *_: None})
+
+
+def _leave_cuda_alone(trainer: Any) -> None:
+    """Skip two steps of `fit` that reach for CUDA, and that Lightning has no switch for.
+
+    One empties the cache again, after a checkpoint that is never given. The other saves every
+    GPU's random state, even in a job on the CPU, around a sanity check that never runs.
+    """
+    trainer._checkpoint_connector.resume_end = lambda: None
+
+    def run_stage() -> None:
+        trainer.lightning_module.zero_grad()
+        trainer.fit_loop.run()
+
+    trainer._run_stage = run_stage
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hold back Lightning's banners and tips, without changing what a user's own Trainer shows."""
@@ -64,8 +86,8 @@ def trainer_on(
 ) -> Any:
     environments = importlib.import_module(f"{package}.plugins.environments")
     with quietly():
-        return importlib.import_module(package).Trainer(
-            accelerator=device.type,
+        trainer = importlib.import_module(package).Trainer(
+            accelerator=_keeping_cuda_cache(package)() if device.type == "cuda" else "cpu",
             devices=1,
             strategy=_staying_on_device(package)(device),
             # Under SLURM, a Trainer would otherwise take the job's tasks for its own ranks.
@@ -76,6 +98,8 @@ def trainer_on(
             callbacks=list(callbacks),
             barebones=True,
         )
+    _leave_cuda_alone(trainer)
+    return trainer
 
 
 def fit(trainer: Any, module: LightningModule, batches: Iterable[Any], epochs: int = 1) -> None:

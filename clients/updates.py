@@ -9,7 +9,7 @@ from fl_lightning.data.batches import Shard
 from fl_lightning.models.tensors import trained_names
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import UpdateSettings
-from fl_lightning.wire.codecs import Codec, method_codec
+from fl_lightning.wire.codecs import Codec, DeviceCodec, method_codec
 from fl_lightning.wire.feedback import encode_keeping_error
 from fl_lightning.wire.payload import Payload, Tensors, read_plain, write_plain
 from fl_lightning.wire.state import ClientState
@@ -37,13 +37,14 @@ class UpdateClient(WholeModelClient):
         """Train from `received`, and encode the update with `codec` or else the method's own."""
         codec = codec or method_codec(self.config)
         reply = self.train(received, round_, shard)
-        generator = shard.draw("uplink", round_).for_torch(self.device)
+        device = self.device if isinstance(codec, DeviceCodec) else torch.device("cpu")
+        generator = shard.draw("uplink", round_).for_torch(device)
         feedback = cast(UpdateSettings, self.config.method).error_feedback
         residuals = dict(state.get("residuals") or {})
         for name in self.trained:
-            update = self.tensors[name].detach() - received[name].to(self.device)
+            update = self.tensors[name].detach().to(device) - received[name].to(device)
             if name in residuals:
-                update += residuals[name].to(self.device)
+                update += residuals[name].to(device)
             if feedback:
                 # Row-major, as a stored residual is, so that sums over it run in one order.
                 data, residuals[name] = encode_keeping_error(codec, update.contiguous(), generator)

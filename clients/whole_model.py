@@ -73,11 +73,14 @@ class Classifier(LightningModule):
         self.optimizer, self.bits = Sgd((), self.settings), ()
 
 
-class WholeModelClient(Client):
-    """`tensors` are the model's own parameters and buffers by name, less the frozen ones."""
+class LocalTraining:
+    """Trains one model for client after client.
+
+    `tensors` are the model's own parameters and buffers by name, less the frozen ones.
+    """
 
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
-        super().__init__(config, model, device)
+        self.config, self.model, self.device = config, model, device
         self.tensors = tensors_of(model)
         self._frozen = {n: p for n, p in model.named_parameters() if not p.requires_grad}
         self._trainer: Any = None
@@ -107,7 +110,7 @@ class WholeModelClient(Client):
                 raise RuntimeError(f"{name} was frozen, and so is never sent, but it has changed")
         if self.config.model.is_own:
             self._follow_the_model()
-        loss = torch.as_tensor(total) / (settings.local_epochs * len(shard))
+        loss = torch.as_tensor(total, device=self.device) / (settings.local_epochs * len(shard))
         require_finite([loss, *self.tensors.values()])
         return {"examples": encode_count(len(shard)), "loss": encode_number(float(loss))}
 
@@ -122,3 +125,7 @@ class WholeModelClient(Client):
                 "the model replaced, froze or thawed layers in training; do so in __init__"
             )
         self.tensors.update(now)
+
+
+class WholeModelClient(LocalTraining, Client):
+    """The base of our own clients that train the whole model, and code it on its device."""

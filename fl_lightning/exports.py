@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from fl_lightning.settings.imports import import_object
 
 if TYPE_CHECKING:
-    from clients.whole_model import WholeModelClient as Client
+    from clients.custom import CustomClient as Client
     from fl_lightning.compression.mod import CompressionMod
     from fl_lightning.compression.strategy import CompressedStrategy
     from fl_lightning.wire.codecs import Codec
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Client": "clients.whole_model:WholeModelClient",
+    "Client": "clients.custom:CustomClient",
     "Codec": "fl_lightning.wire.codecs:Codec",
     "CompressedStrategy": "fl_lightning.compression.strategy:CompressedStrategy",
     "CompressionMod": "fl_lightning.compression.mod:CompressionMod",

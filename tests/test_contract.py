@@ -155,15 +155,6 @@ def test_the_papers_joined_batches_give_one_result_on_both_engines(actors, clien
 
 
 @each_method
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_it_trains_and_repeats_on_a_gpu(method):
-    first, second = (small_training(job(method, **{"engine.device": "cuda"})) for _ in range(2))
-    assert finish(first) == finish(second)
-    assert all(tensor.is_cuda for tensor in first.engine._worker._model.state_dict().values())
-    assert first.rows[0]["loss"] == pytest.approx(undisturbed(method)[0]["loss"], rel=0.2)
-
-
-@each_method
 def test_a_round_with_no_reply_changes_nothing_but_its_downlink_counts(method):
     training = small_training(job(method))
     training.run_round()

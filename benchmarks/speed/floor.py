@@ -23,6 +23,7 @@ from fl_lightning.models.devices import own_device
 from fl_lightning.models.optimizer import Sgd
 from fl_lightning.models.split import halves, narrowed
 from fl_lightning.models.tensors import bit_trained
+from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import import_object
 from fl_lightning.settings.reader import read_config
 from fl_lightning.wire.bitplanes import CodedTensor
@@ -30,8 +31,8 @@ from fl_lightning.wire.roster import Roster
 
 
 class Bench:
-    def __init__(self, path: str) -> None:
-        self.config = config = read_config(path)
+    def __init__(self, config: Config) -> None:
+        self.config = config
         torch.set_num_threads(1)
         keep_freed_memory()
         self.device, self.data = own_device(config.engine), load_federation(config)
@@ -67,25 +68,23 @@ def virtual_bits(model: nn.Module, device: torch.device) -> list:
     return trained
 
 
-def whole_model(path: str, rank: int, barrier: Barrier) -> None:
-    bench = Bench(path)
+def whole_model_rounds(bench: Bench, rank: int = 0, processes: int = 1) -> Iterator[None]:
+    """Make one round's training steps for each item that is asked for."""
     model, train = bench.model, bench.config.train
     optimizer = Sgd(model.parameters(), train)
     bits = virtual_bits(model, bench.device) if bench.config.method.name == "fedbif" else []
-    for round_ in itertools.count(1):
-        for client in range(rank, len(bench.shares), barrier.parties):
+    while True:
+        for client in range(rank, len(bench.shares), processes):
             for images, labels in bench.batches(client):
                 F.cross_entropy(model(images), labels).backward()
                 for each in bits:
                     each.step(train.lr, train)
                 optimizer.step(train.lr)
-        bench.test(rank, barrier.parties)
-        if barrier.wait() == 0:
-            print("round", round_, flush=True)
+        yield
 
 
-def split(path: str) -> None:
-    bench = Bench(path)
+def split_rounds(bench: Bench) -> Iterator[None]:
+    """Make one round's training steps for each item that is asked for."""
     config, data, clients = bench.config, bench.data, range(len(bench.shares))
     roster = Roster(tuple(clients), tuple(data.sizes))
     server = import_object(config.row.strategy)(config, data.task, bench.model, roster)
@@ -97,23 +96,42 @@ def split(path: str) -> None:
     optimizers = [Sgd(front.parameters(), config.train) for front in fronts]
     counts = torch.stack([server.counts[client] for client in order]).to(bench.device)
     calibration = offsets(counts, config.method.tau, config.method.count_floor)
-    narrow, wide = server.widths
-    few = server.width_of.count(narrow)
+    ends = [0, *itertools.accumulate(map(server.width_of.count, server.widths))]
+    groups = dict(zip(server.widths, itertools.pairwise(ends), strict=True))
     for round_ in itertools.count(1):
         for step in zip(*map(bench.batches, order), strict=True):
             outputs = [front(images) for front, (images, _) in zip(fronts, step, strict=True)]
-            padded = F.pad(torch.cat(outputs[:few]), (0, 0, 0, 0, 0, wide - narrow))
-            activations = torch.cat([padded, *outputs[few:]])
+            size, parts = len(outputs[0]), []
+            for width, (first, last) in groups.items():
+                part, missing = torch.cat(outputs[first:last]), server.widths[-1] - width
+                parts.append(F.pad(part, (0, 0, 0, 0, 0, missing)) if missing else part)
             batch = joined(
-                activations.contiguous(memory_format=torch.channels_last),
+                torch.cat(parts).contiguous(memory_format=torch.channels_last),
                 torch.cat([labels for _, labels in step]),
-                calibration.repeat_interleave(len(outputs[0]), 0),
-                {narrow: slice(0, len(padded)), wide: slice(len(padded), len(activations))},
+                calibration.repeat_interleave(size, 0),
+                {
+                    width: slice(size * first, size * last)
+                    for width, (first, last) in groups.items()
+                },
             )
             server.back.step(server.losses(batch).mean(), round_)
             for optimizer in optimizers:
                 optimizer.step(config.train.lr)
-        for _ in server.widths:
+        yield
+
+
+def whole_model(config: Config, rank: int, barrier: Barrier) -> None:
+    bench = Bench(config)
+    for round_, _ in enumerate(whole_model_rounds(bench, rank, barrier.parties), 1):
+        bench.test(rank, barrier.parties)
+        if barrier.wait() == 0:
+            print("round", round_, flush=True)
+
+
+def split(config: Config) -> None:
+    bench = Bench(config)
+    for round_, _ in enumerate(split_rounds(bench), 1):
+        for _ in config.method.widths():
             bench.test()
         print("round", round_, flush=True)
 
@@ -121,10 +139,10 @@ def split(path: str) -> None:
 if __name__ == "__main__":
     job = read_config(sys.argv[1])
     if job.method.name == "heterosfl":
-        split(sys.argv[1])
+        split(job)
     else:
         processes = multiprocessing.get_context("fork")
         barrier = processes.Barrier(job.engine.workers)
         for rank in range(1, barrier.parties):
-            processes.Process(target=whole_model, args=(sys.argv[1], rank, barrier)).start()
-        whole_model(sys.argv[1], 0, barrier)
+            processes.Process(target=whole_model, args=(job, rank, barrier)).start()
+        whole_model(job, 0, barrier)

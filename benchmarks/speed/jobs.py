@@ -47,12 +47,12 @@ JOBS = {
 }
 
 
-def write_images(path: Path, train: int, test: int, side: int = 32) -> list[str]:
-    """Save random images in ten classes, and return the overrides that read them."""
+def write_images(path: Path, train: int, test: int, side: int = 32, classes: int = 10) -> list[str]:
+    """Save random images, and return the overrides that read them."""
     rng = np.random.default_rng(0)
     x_train, x_test = (
         rng.integers(256, size=(n, side, side, 3), dtype="u1") for n in (train, test)
     )
-    y_train, y_test = (np.arange(n) % 10 for n in (train, test))
+    y_train, y_test = (np.arange(n) % classes for n in (train, test))
     np.savez(path, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
     return ["data.name=npz", f"data.root={path}"]

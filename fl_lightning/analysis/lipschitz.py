@@ -1,5 +1,8 @@
 """The Lipschitz constant of a classifier, as the FedBiF paper's appendix defines it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -17,15 +20,27 @@ def lipschitz_constant(
     x is a user's input as it is, or else pixels from 0 to 1.
     """
     model.eval()  # each output then depends on its own example alone, so one pass serves a batch
+    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
     largest = []
     for batch in in_order(examples, normalise, batch_size, Draw(0, "lipschitz")):
         inputs = next(iter(inputs_of(batch)[0]), None)
         if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
             return None
         inputs.requires_grad_()
-        logits, labels = classify(model, batch)
+        with _without_cudnn() if is_recurrent else nullcontext():
+            logits, labels = classify(model, batch)
         (gradient,) = torch.autograd.grad(
             logits.softmax(1).gather(1, labels[:, None]).sum(), inputs
         )
         largest.append(normalise.by_pixel(gradient).reshape(len(labels), -1).norm(dim=1).max())
     return float(torch.stack(largest).max())
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's recurrent layers have no backward pass in evaluation mode, and torch's own do."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled

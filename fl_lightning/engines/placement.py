@@ -29,11 +29,10 @@ class Placement:
 
 
 def this_machine(config: Config) -> Node:
-    import torch  # not at the top: `flower-simulation` runs apps that have no use for it
+    # Not at the top: `flower-simulation` runs apps that have no use for torch.
+    from fl_lightning.models.devices import usable_gpus
 
-    return Node(
-        "", usable_cpus(), 0 if config.engine.device == "cpu" else torch.cuda.device_count()
-    )
+    return Node("", usable_cpus(), usable_gpus(config.engine))
 
 
 def place_workers(config: Config, nodes: Sequence[Node], *, shared: bool) -> Placement:

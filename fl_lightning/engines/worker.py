@@ -20,7 +20,7 @@ from fl_lightning.engines.flower_private import FIRST_NODE_ID, RUN_ID
 from fl_lightning.engines.node import Node, client_app
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, model_bytes, outline, place
-from fl_lightning.models.devices import clients_device, device_name
+from fl_lightning.models.devices import clients_device, device_name, own_device
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
@@ -55,7 +55,8 @@ class Worker:
         config, task = job.config, job.federation.task
         torch.set_num_threads(config.engine.threads)
         keep_freed_memory()
-        self._job, self._device = job, clients_device(config.engine)
+        # A worker without clients only tests, as on a Flower server, and needs no GPU for that.
+        self._job, self._device = job, (clients_device if clients else own_device)(config.engine)
         scratch = Path(job.scratch or tempfile.gettempdir())
         for attempt in job.attempts[:-1]:
             for abandoned in scratch.glob(f"fl-{attempt}-*"):

@@ -11,7 +11,7 @@ from fl_lightning.models.cnn import cnn
 from fl_lightning.models.own import build_own
 from fl_lightning.models.resnet import PaddedShortcut, resnet
 from fl_lightning.models.split import prepared_for_split
-from fl_lightning.models.tensors import tensors_of
+from fl_lightning.models.tensors import move, tensors_of
 from fl_lightning.models.vgg import vgg11
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
@@ -66,7 +66,7 @@ def is_pretrained(config: Config, task: Task, model: nn.Module) -> bool:
 def place(model: nn.Module, device: torch.device, settings: ModelSettings) -> None:
     """Move a model to where it will run, and one of ours into the format that convolves fastest."""
     layout = torch.preserve_format if settings.is_own else torch.channels_last
-    model.to(device, memory_format=layout)  # type: ignore[call-overload]
+    move(model, device, memory_format=layout)
 
 
 def model_bytes(model: nn.Module) -> int:

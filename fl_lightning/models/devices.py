@@ -1,27 +1,152 @@
-"""Where a process computes."""
+"""Choosing the device that a process computes on, and making a GPU's results repeat."""
 
-from contextlib import AbstractContextManager, nullcontext
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.sections import EngineSettings
 
+log = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+
+
+def gpu_problem() -> str | None:
+    """Say why torch cannot use a GPU that the driver lists, or return None if it can use all.
+
+    No kernel is launched, because that would take the GPU's memory, or all of an exclusive GPU,
+    for a process that may only coordinate.
+    """
+    for index in range(torch.cuda.device_count()):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                major, minor = torch.cuda.get_device_capability(index)
+        except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+            return f"torch cannot start CUDA: {' '.join(str(error).split())}"
+        if not _has_kernels_for(major, minor):
+            return f"torch {torch.__version__} has no kernels for GPU {index} (sm_{major}{minor})"
+    return None
+
+
+def _has_kernels_for(major: int, minor: int) -> bool:
+    """Compiled kernels (sm) serve later GPUs of one generation, and PTX (compute) any later one."""
+    builds = [name.rstrip("af").split("_") for name in torch.cuda.get_arch_list() if "_" in name]
+    return not builds or any(  # AMD's names have another form, and are taken on trust
+        int(number) <= 10 * major + minor and (kind == "compute" or int(number) // 10 == major)
+        for kind, number in builds
+    )
+
+
+def usable_gpus(settings: EngineSettings) -> int:
+    """Return how many of this machine's GPUs a job may use."""
+    return 0 if settings.device == "cpu" or gpu_problem() else torch.cuda.device_count()
+
+
+def check_gpus(settings: EngineSettings) -> None:
+    """For clients on this machine: refuse `cuda` without a GPU, and warn if `auto` loses one."""
+    if settings.device == "cuda" and not usable_gpus(settings):
+        raise InputError(f'engine.device = "cuda": {gpu_problem() or "torch sees no GPU"}')
+    if settings.device == "auto" and (problem := gpu_problem()):
+        log.warning("using the CPU, because %s", problem)
+
 
 def own_device(settings: EngineSettings) -> torch.device:
-    """Return the first GPU if there is one to use. Ray shows a worker only the one it was given."""
-    if settings.device == "cpu" or settings.gpus_per_worker == 0 or not torch.cuda.is_available():
-        return torch.device("cpu")
-    torch.backends.cudnn.deterministic = True
+    """Return the first GPU if there is one to use, and set this process up for it.
+
+    Ray shows a worker only the GPU that it was given. A server or a driver that has none computes
+    on the CPU, whatever `engine.device` asks of the clients.
+    """
+    if gpu_problem():
+        # Lightning and torch's optimizers start CUDA wherever a GPU is listed, even for CPU work.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return CPU
+    if settings.gpus_per_worker == 0 or not usable_gpus(settings):
+        return CPU
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    _Arithmetic().apply()
     return torch.device("cuda", 0)
 
 
 def clients_device(settings: EngineSettings) -> torch.device:
-    """Clients must have the GPU that was asked for, though a cluster's driver may go without."""
-    device = own_device(settings)
-    if settings.device == "cuda" and device.type != "cuda":
-        raise InputError('engine.device = "cuda": torch sees no GPU where the clients run')
+    """Return `own_device`, but insist on a GPU if the settings ask for one."""
+    if settings.device == "cuda":
+        check_gpus(settings)
+    if (device := own_device(settings)) == CPU and settings.device == "cuda":
+        raise InputError('engine.device = "cuda": engine.gpus_per_worker = 0 leaves it no GPU')
     return device
+
+
+@dataclass(frozen=True)
+class _Arithmetic:
+    """Torch's global switches for a GPU. The defaults give true float32, the same every time."""
+
+    matmul_precision: str = "highest"
+    tf32_convolutions: bool = False
+    cudnn_benchmark: bool = False
+    cudnn_deterministic: bool = True
+    deterministic: bool = True
+    # A user's model may need an operation that has no deterministic kernel, and must still train.
+    warn_only: bool = True
+    # With `warn_only`, torch leaves the fused attention kernels nondeterministic.
+    fused_attention: tuple[bool, bool, bool] = (False, False, False)
+    fills_new_memory: bool = False
+
+    @classmethod
+    def current(cls) -> Self:
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        return cls(
+            torch.get_float32_matmul_precision(),
+            cudnn.allow_tf32,
+            cudnn.benchmark,
+            cudnn.deterministic,
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+            (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+            torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
+        )
+
+    def apply(self) -> None:
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        torch.set_float32_matmul_precision(self.matmul_precision)
+        cudnn.allow_tf32 = self.tf32_convolutions
+        cudnn.benchmark, cudnn.deterministic = self.cudnn_benchmark, self.cudnn_deterministic
+        torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warn_only)
+        switches = (cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_cudnn_sdp)
+        for switch, is_on in zip(switches, self.fused_attention, strict=True):
+            switch(is_on)
+        torch.utils.deterministic.fill_uninitialized_memory = self.fills_new_memory  # type: ignore[attr-defined]
+
+
+@contextmanager
+def torch_settings_restored(settings: EngineSettings) -> Iterator[None]:
+    """Undo what a job changes in its caller's process: torch's threads, switches and GPUs."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        if usable_gpus(settings):
+            stack.callback(_Arithmetic.current().apply)
+        if visible is None:
+            stack.callback(os.environ.pop, "CUDA_VISIBLE_DEVICES", None)
+        else:
+            stack.callback(os.environ.update, CUDA_VISIBLE_DEVICES=visible)
+        yield
+
+
+def gpus_are_sound() -> bool:
+    """Return False if a CUDA error has left this process unable to use its GPU."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
 
 
 def device_name(device: torch.device) -> str:

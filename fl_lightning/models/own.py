@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fl_lightning.data.examples import Task
 from fl_lightning.errors import InputError
-from fl_lightning.models.tensors import mark_constants
+from fl_lightning.models.tensors import mark_constants, move
 from fl_lightning.settings.own import call_with
 
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
@@ -32,7 +32,8 @@ def build_own(own: Any, task: Task) -> nn.Module:
     if not isinstance(own, nn.Module):
         raise InputError(f"must return an nn.Module, not {type(own).__name__}")
     # Even a function's result may be an object that its author still holds.
-    model = (own if is_class else copy.deepcopy(own)).to("cpu", torch.float32)
+    model = own if is_class else copy.deepcopy(own)
+    move(model, "cpu", torch.float32)
     for layer in model.modules():
         vars(layer)["rests"] = model.training and not layer.training
     if any(map(nn.parameter.is_lazy, model.parameters())):

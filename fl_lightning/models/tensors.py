@@ -1,7 +1,9 @@
 """A model as named tensors."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,18 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
             taken.add(id(tensor))
             tensors[name] = tensor
     return tensors
+
+
+def move(model: nn.Module, *arguments: Any, **options: Any) -> None:
+    """Call `model.to`, and tie the buffers that layers share again: it copies each by itself."""
+    owners = defaultdict(list)
+    for layer in model.modules():
+        for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False):
+            owners[id(buffer)].append((layer, name))
+    model.to(*arguments, **options)
+    for first, *others in owners.values():
+        for layer, name in others:
+            setattr(layer, name, getattr(*first))
 
 
 def mark_constants(model: nn.Module) -> None:

@@ -36,8 +36,14 @@ def work_through(
             ready = wait([slot.pipe for slot in busy])
             for slot in [slot for slot in busy if slot.pipe in ready]:
                 kind, content = slot.news()
-                order = busy.pop(slot) if kind in ("ended", "died") else busy[slot]
-                if kind == "died":
+                order = busy[slot] if kind in ("rounds", "warning") else busy.pop(slot)
+                if kind == "retired":
+                    slot.wait()  # its GPU's memory is then free for the next
+                    slots.remove(slot)
+                    if waiting:
+                        slots.append(Slot(slot.gpu))
+                    kind = "ended"
+                elif kind == "died":
                     slots[slots.index(slot)] = Slot(slot.gpu)
                     kind, content = "ended", f"its process died ({content})"
                     if order.path not in retried:

@@ -21,8 +21,12 @@ from fl_lightning.settings.reader import config_from
 
 STOP_SECONDS = 30
 
-News = tuple[Literal["rounds", "warning", "ended", "died"], Any]
-"""The rounds finished; a warning; the run's error or None; or how the process died."""
+News = tuple[Literal["rounds", "warning", "ended", "retired", "died"], Any]
+"""The rounds finished; a warning; the run's error or None; or how the process died.
+
+A slot says "retired" in place of "ended" when it will take no further run. After a CUDA error
+every later call in that process fails, and there is no telling what else a failed run has left.
+"""
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ def _serve(pipe: Connection, gpu: str | None) -> None:
     relay, log = _Relay(pipe), logging.getLogger("fl_lightning")
     log.handlers, log.propagate = [relay], False
     with lasting_objects():
+        from fl_lightning.models.devices import gpus_are_sound
         from fl_lightning.sweeps.one_run import KeptRay, complete
 
     with closing(KeptRay()) as ray, sigterm_as_interrupt(), suppress(EOFError):
@@ -98,4 +103,8 @@ def _serve(pipe: Connection, gpu: str | None) -> None:
                 complete(order.path, config_from(order.config), order.code, relay, ray)
             except Exception as cause:
                 error = str(cause) if isinstance(cause, InputError | RunError) else describe(cause)
-            pipe.send(("ended", error))
+            if error is None and gpus_are_sound():
+                pipe.send(("ended", None))
+            else:
+                pipe.send(("retired", error))
+                return

@@ -28,7 +28,10 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, tensor: Tensor, generator: torch.Generator) -> bytes:
-        """Return all that `decode` needs but the shape. Draw any randomness from `generator`."""
+        """Return all that `decode` needs but the shape. Draw any randomness from `generator`.
+
+        The tensor and the generator are on the CPU, wherever the client trains.
+        """
 
     @abstractmethod
     def decode(self, data: bytes, shape: Sequence[int]) -> Tensor:

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fl_lightning
 from fl_lightning.data.batches import Batches, Normalise, Shard
 from fl_lightning.wire.codecs import FixedWidth, Signs, decode_on
-from fl_lightning.wire.qsgd import QSGD
 from fl_lightning.wire.rounding import round_to_codes
 from fl_lightning.wire.topk import TopK
 from tests.jobs import outcome, small_config, small_job, small_run, small_training
@@ -82,13 +81,6 @@ def test_only_packed_bytes_go_to_the_device(codec):
     with Transfers():
         assert decode_on(META, codec, data, [10, 100]).device == META
     assert 0 < sum(sent) <= 2.5 * len(data)  # top-k's positions go as int64
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("codec", [FixedWidth(4), Signs(), QSGD(4, 64), TopK(0.1)], ids=str)
-def test_a_gpu_decodes_its_bytes_as_the_cpu_does(codec):
-    data = codec.encode(torch.randn(1000, device="cuda"), torch.Generator("cuda"))
-    torch.testing.assert_close(codec.decode(data, [1000], "cuda").cpu(), codec.decode(data, [1000]))
 
 
 @pytest.mark.parametrize("method", ["fedavg", "fedbif", "heterosfl"])

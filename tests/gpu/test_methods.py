@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from fl_lightning.settings.methods import METHODS
+from fl_lightning.wire.codecs import FixedWidth, Signs
+from fl_lightning.wire.qsgd import QSGD
+from fl_lightning.wire.topk import TopK
+from tests.gpu.jobs import assert_works_on_the_gpu
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+JOB = {"model.widths": [16, 4], "data.augment": True, "train.momentum": 0.5, "train.lr": 0.02}
+OPTIONS = [
+    {"method.name": "fedbif", "method.entropy": True, "method.virtual_dtype": "float8"},
+    {"method.name": "fedbif", "train.precision": "bf16", "method.virtual": "redraw"},
+    {"method.name": "qsgd", "method.entropy": True, "method.error_feedback": True},
+    {"method.name": "topk", "method.entropy": True, "method.error_feedback": True},
+    {"method.name": "heterosfl", "method.activation_bits": 6, "train.precision": "bf16"},
+]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method(method):
+    assert_works_on_the_gpu(JOB | {"method.name": method})
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda job: "-".join(map(str, job.values())))
+def test_the_methods_options(options):
+    assert_works_on_the_gpu(JOB | options)
+
+
+@pytest.mark.parametrize("method", ["fedavg", "sfl"])
+def test_a_job_that_draws_nothing_on_the_gpu_agrees_closely_with_the_cpu(method):
+    assert_works_on_the_gpu({"method.name": method}, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("codec", [FixedWidth(4), Signs(), QSGD(4, 64), TopK(0.1)], ids=str)
+def test_a_gpu_decodes_its_bytes_as_the_cpu_does(codec):
+    data = codec.encode(torch.randn(1000, device="cuda"), torch.Generator("cuda"))
+    torch.testing.assert_close(codec.decode(data, [1000], "cuda").cpu(), codec.decode(data, [1000]))

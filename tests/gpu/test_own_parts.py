@@ -1,0 +1,128 @@
+"""Users' models, data, codecs and methods, written with no thought of a GPU."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import fl_lightning
+from tests.gpu.jobs import CUDA, TINY, assert_works_on_the_gpu
+from tests.jobs import REPOSITORY, small_run
+from tests.own import things
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+EXAMPLES = REPOSITORY / "examples"
+CLOUDS = {"method.name": "fedavg", "data.name": things.clouds}
+
+
+class Dithered(fl_lightning.Codec):
+    def encode(self, tensor, generator):
+        noise = torch.rand(tensor.shape, generator=generator) - 0.5
+        return (tensor + 1e-4 * noise).numpy().astype(np.float16).tobytes()
+
+    def decode(self, data, shape):
+        return torch.from_numpy(np.frombuffer(data, np.float16).astype(np.float32)).view(shape)
+
+
+class Averaging(fl_lightning.Strategy):
+    def downlink(self, round_, clients):
+        return dict.fromkeys(clients, fl_lightning.write_plain(self.weights))
+
+    def aggregate(self, round_, replies):
+        def decode(client, payload):
+            return fl_lightning.read_plain(payload, self.weights)
+
+        self.weights, metrics = fl_lightning.average_replies(replies, decode, self.weights)
+        return metrics
+
+
+class Remembering(fl_lightning.Client):
+    """Mixes its tensors with what it received, drew and kept."""
+
+    def respond(self, payload, round_, shard, state):
+        received = fl_lightning.read_plain(payload, self.tensors)
+        reply, name = self.train(received, round_, shard), "classifier.bias"
+        noise = torch.rand(10, generator=shard.draw("noise", round_).for_torch())
+        change = self.tensors[name].detach() - received[name] + noise / 100
+        before = torch.zeros(10) if round_ == 1 else state.get("change")
+        state.keep("change", torch.from_numpy(change.numpy()))
+        return reply | fl_lightning.write_plain(
+            self.tensors | {name: received[name] + change + before / 2}
+        )
+
+
+class ByHand(things.Lit):
+    """Its `training_step` returns nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx)["loss"])
+        self.optimizers().step()
+
+
+class SharedNorm(nn.Sequential):
+    """Two layers update one buffer."""
+
+    def __init__(self):
+        super().__init__(nn.BatchNorm1d(8), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+        self[2].running_mean = self[0].running_mean
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(2, 4, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(x.view(-1, 4, 2))[0][:, -1])
+
+
+JOBS = {
+    "codec": {"method.name": Dithered, "method.error_feedback": True},
+    "method": {"method.name": fl_lightning.Method(Averaging, Remembering)},
+    "no loss returned": CLOUDS | {"model.name": ByHand},
+    "shared buffer": CLOUDS | {"model.name": SharedNorm},
+    "pytorch_lightning": CLOUDS | {"model.name": things.OldLit},
+    "random transforms": CLOUDS | {"model.name": things.mlp, "data.name": things.jittered},
+    "lazy layer": {"method.name": "fedavg", "model.name": things.Viewing},
+    "split": CLOUDS | {"model.name": things.mlp, "method.name": "sfl"},
+    "example codec": {"method.name": f"{EXAMPLES}/new_codec.py:Ternary"},
+    "example method": {"method.name": f"{EXAMPLES}/new_method.py:fedavgm"},
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_it_gives_the_cpus_result(name):
+    assert_works_on_the_gpu(JOBS[name], tolerance=0.01)
+
+
+@pytest.mark.parametrize("method", ["fedbif", "thrift"])
+def test_tied_frozen_and_masked_tensors(method):
+    job = {"method.name": method, "model.name": things.Awkward, "data.name": things.sentences}
+    assert_works_on_the_gpu(job, tolerance=0.3)
+
+
+def test_the_example_model_and_data():
+    file = EXAMPLES / "own_model_and_data.py"
+    job = {"model.name": f"{file}:Net", "data.name": f"{file}:hospitals", "data.train_size": "all"}
+    assert_works_on_the_gpu(job | {"method.name": "fedbif", "train.batch_size": 128}, tolerance=0.3)
+
+
+def test_a_recurrent_model_has_a_lipschitz_constant():
+    assert assert_works_on_the_gpu(CLOUDS | {"model.name": Recurrent}, 0.01)["lipschitz"] > 0
+
+
+@pytest.mark.parametrize("given", [{"device": "cuda"}, {"dtype": torch.float64}], ids=str)
+def test_an_instance_keeps_its_shared_buffer_wherever_it_comes_from(given):
+    model = SharedNorm().to(**given)
+    model[2].running_mean = model[0].running_mean
+    result = small_run(TINY | CLOUDS | CUDA | {"model.name": model})
+    saved = load_file(result.folder / "model.safetensors")
+    assert saved["0.running_mean"].any()
+    assert torch.equal(saved["0.running_mean"], saved["2.running_mean"])
