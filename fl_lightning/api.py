@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning.errors import InputError
-from fl_lightning.runs.folder import Result, RunFolder
+from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.loggers import Loggers
 from fl_lightning.runs.observer import Observer
 from fl_lightning.runs.reopening import reopen_config
-from fl_lightning.settings.reader import DEFAULT_CONFIG, read_config
+from fl_lightning.runs.restoration import restore
+from fl_lightning.runs.result import Result
+from fl_lightning.settings.new_runs import read_new_config
+from fl_lightning.settings.reader import DEFAULT_CONFIG
 
 
 def run(
@@ -39,7 +42,8 @@ def run(
         InputError: A setting, the data or the folder cannot be used.
         RunError: Training started and failed.
     """
-    resolved = read_config(config, _with_own(overrides, model=model, data=data, method=method))
+    overrides = _with_own(overrides, model=model, data=data, method=method)
+    resolved = read_new_config(config, overrides)
     folder, listeners = RunFolder.vacant(out, Path(config).stem, resolved), Loggers(loggers)
 
     from fl_lightning.runs.runner import train
@@ -58,10 +62,12 @@ def resume(
 ) -> Result:
     """Go on with a stopped run, to the result that it would have had. Raises as `run` does.
 
+    A damaged model file, summary.json or metrics.csv is restored first, for a finished run too.
+
     Args:
         folder: The run's folder.
         overrides: Any of ``engine.*``, ``data.root``, ``train.round_timeout``,
-            ``train.min_replies`` and a larger ``train.rounds``.
+            ``train.min_replies`` and ``train.rounds``, from the rounds already done upwards.
         model: The object that `run` was given, if any; `data` and `method` likewise.
         loggers: As for `run`.
     """
@@ -78,11 +84,12 @@ def resume_observed(
 ) -> Result:
     folder = RunFolder.existing(path)
     with folder.locked():
-        config, summary = reopen_config(folder, overrides, may_extend=True), folder.read_summary()
-        if summary.get("status") == "finished" and summary["rounds"] == config.train.rounds:
+        config = reopen_config(folder, overrides, may_extend=True)
+        if restore(folder, config):
             return folder.result()
-        if summary.get("resumable") is False:
+        if folder.read_summary().get("resumable") is False:
             raise InputError(f"the run in {path} cannot go on: Flower's nodes held its clients")
+        config.engine.require_installed()
 
         from fl_lightning.runs.runner import train
 

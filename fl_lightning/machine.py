@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib.util
 import math
 import os
 import platform
@@ -14,6 +15,8 @@ import psutil
 from fl_lightning.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_OWN_CONTROL_GROUPS = Path("/proc/self/cgroup")
+_CONTROL_GROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def format_bytes(count: float) -> str:
@@ -25,22 +28,41 @@ def format_bytes(count: float) -> str:
     return f"{count:,.2f} TB"
 
 
-def _control_group_values(*names: str) -> Iterator[list[str]]:
-    """Yield the words of the named files in this process's control groups and those above."""
+def has_ray() -> bool:
+    """Return whether Ray is installed, without importing it."""
+    spec = importlib.util.find_spec("ray")
+    return spec is not None and spec.origin is not None  # a mere folder called ray has no origin
+
+
+def _control_group_folders() -> Iterator[Path]:
+    """Yield where this process's control groups, and those above them, may be mounted.
+
+    A container often sees its own group at the root, whatever path the kernel lists for it.
+    """
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
+        for line in _OWN_CONTROL_GROUPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
             relative = Path(group.lstrip("/"))
-            for folder in (relative, *relative.parents):
-                for name in names:
-                    with suppress(OSError):
-                        yield Path("/sys/fs/cgroup", controller, folder, name).read_text().split()
+            # Version 1 mounts `cpu,cpuacct` under that name, or under each of the two.
+            for mount in {controllers, *controllers.split(",")}:
+                for folder in (relative, *relative.parents):
+                    yield _CONTROL_GROUP_ROOT / mount / folder
+
+
+def _control_group_values(*names: str) -> Iterator[list[str]]:
+    """Yield the words of the named files, for each control group that has them all."""
+    for folder in _control_group_folders():
+        with suppress(OSError):
+            yield [word for name in names for word in (folder / name).read_text().split()]
 
 
 def usable_cpus() -> int:
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
-    for quota, period in _control_group_values("cpu.max"):
-        if quota.isdigit():
+    for quota, period in (
+        *_control_group_values("cpu.max"),
+        *_control_group_values("cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ):
+        if quota.isdigit():  # no limit is "max" in version 2, and -1 in version 1
             limits.append(math.ceil(int(quota) / int(period)))
     given = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
     if given.isdigit():
@@ -50,7 +72,7 @@ def usable_cpus() -> int:
 
 def available_memory() -> int:
     """Return the bytes that this process and its children can still take."""
-    limits = _control_group_values("memory.max", "memory.limit_in_bytes")
+    limits = [*_control_group_values("memory.max"), *_control_group_values("memory.limit_in_bytes")]
     used = psutil.Process().memory_info().rss
     left = [int(words[0]) - used for words in limits if words[0].isdigit()]
     return int(min([psutil.virtual_memory().available, *left]))

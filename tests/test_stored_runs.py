@@ -12,6 +12,7 @@ from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.reopening import reopen_config
 from fl_lightning.wire.trees import load_tree
 from tests.jobs import REPOSITORY
+from tests.runs.stored import change, contents, zeroed
 
 STORED = sorted(REPOSITORY.glob("tests/stored/format-*/*"))
 
@@ -23,9 +24,23 @@ def test_a_stored_run_can_be_evaluated_and_extended(stored):
     measures = evaluate(folder, reopen_config(folder, {}, may_extend=False))
     assert measures["loss"] == pytest.approx(before[-1]["loss"], rel=1e-4)
 
-    after = fl_lightning.resume("run", {"train.rounds": 3}).metrics
-    assert after[:2] == before
-    assert after[2]["train_loss"] < before[0]["train_loss"]
+    after = fl_lightning.resume("run", {"train.rounds": len(before) + 1}).metrics
+    assert after[:-1] == before
+    assert after[-1]["train_loss"] < before[0]["train_loss"]
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_stored_run_is_left_alone_if_intact_and_restored_if_not(stored):
+    folder = RunFolder.existing(shutil.copytree(stored, "run"))
+    intact = fl_lightning.resume("run")
+    assert contents("run") == contents(stored)
+
+    for name in ("model.safetensors", "metrics.csv", "summary.json"):
+        change(folder.path / name, zeroed)
+    restored = fl_lightning.resume("run")
+    assert restored.metrics == intact.metrics
+    assert restored.summary["saving"] == intact.summary["saving"]
+    assert contents("run")["model.safetensors"] == contents(stored)["model.safetensors"]
 
 
 def test_thrifts_stored_differences_decode_to_the_model_that_they_were_made_for():

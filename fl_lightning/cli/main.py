@@ -18,7 +18,8 @@ from fl_lightning.machine import lasting_objects
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.loggers import TENSORBOARD, Loggers
 from fl_lightning.runs.reopening import reopen_config
-from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config
+from fl_lightning.settings.new_runs import read_new_config
+from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides
 
 app = typer.Typer(
     add_completion=False,
@@ -74,7 +75,7 @@ def run(
     words = list(words or [])
     names_config = bool(words) and ("=" not in words[0] or words[0].endswith(".toml"))
     source = words.pop(0) if names_config else DEFAULT_CONFIG
-    config = read_config(source, parse_overrides(words))
+    config = read_new_config(source, parse_overrides(words))
     folder = RunFolder.vacant(out, Path(source).stem, config)
     loggers = Loggers([TENSORBOARD] if tensorboard else [])
     if dry_run:
@@ -96,7 +97,8 @@ def resume(path: Folder, words: Overrides = None, tensorboard: Tensorboard = Fal
     """Go on with a stopped run, to the same result.
 
     engine.*, data.root, train.round_timeout and train.min_replies may be overridden.
-    A larger train.rounds extends the run, finished or not, unless a schedule depends on it.
+    train.rounds gives the run a new end, from the rounds already done upwards, unless a
+    schedule depends on it. A damaged model, summary or metrics file is restored.
     """
     loggers = Loggers([TENSORBOARD] if tensorboard else [])
     with show_progress() as observer:

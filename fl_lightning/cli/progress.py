@@ -9,8 +9,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from fl_lightning.machine import format_bytes
-from fl_lightning.runs.folder import Result
 from fl_lightning.runs.observer import Observer, Row
+from fl_lightning.runs.result import Result
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import short_name
 
@@ -107,7 +107,10 @@ def print_result(result: Result) -> None:
     for way in ("uplink", "downlink"):
         bits = summary[f"{way}_bits_per_parameter"]
         lines[way] = f"{format_bytes(summary[f'{way}_bytes'])} ({bits:.2f} bits per parameter)"
-    lines["saving"] = f"{summary['saving']:.1f}× over float32"
+    if summary.get("saving") is not None:
+        lines["saving"] = f"{summary['saving']:.1f}× over float32"
+    elif not result.uplink_bytes:
+        lines["saving"] = "none, since no client ever replied"
     if summary.get("measured_reduction"):
         lines["reduction"] = (
             f"{summary['nominal_reduction']:g}× nominal and {summary['measured_reduction']:.1f}× "

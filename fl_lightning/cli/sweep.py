@@ -19,6 +19,7 @@ from fl_lightning.reports.comparison import Comparison
 from fl_lightning.reports.options import read_options
 from fl_lightning.reports.runs import planned_run
 from fl_lightning.runs.signals import sigterm_as_interrupt
+from fl_lightning.settings.new_runs import review_new_runs
 from fl_lightning.settings.reader import parse_overrides
 from fl_lightning.sweeps.file import Sweep, read_sweep
 from fl_lightning.sweeps.folders import require_usable, state_of
@@ -63,6 +64,7 @@ def sweep(
     mine = shard_of(planned, shard) if shard else planned
     folder = out.expanduser() if out else Path("runs", definition.name.replace("/", "-"))
     require_usable(folder)
+    review_new_runs([run.config for run in planned])
     if dry_run:
         _print_plan(mine, folder)
         return

@@ -5,12 +5,18 @@ gzipped idx files in place nor a copy whose checksum differs, such as a subset.
 """
 
 import contextlib
+import filecmp
 import gzip
+import http.client
 import io
 import logging
 import pickle
+import shutil
 import socket
-from collections.abc import Callable
+import tarfile
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +29,23 @@ from fl_lightning.data.folder import TEST_NAMES, TRAIN_NAMES, find_split, read_f
 from fl_lightning.errors import InputError
 
 log = logging.getLogger(__name__)
+
+_DOWNLOAD_ERRORS = (
+    OSError,
+    RuntimeError,
+    EOFError,
+    http.client.HTTPException,
+    tarfile.TarError,
+    zlib.error,
+)
+
+
+class _UnreadableError(ValueError):
+    """The files of one split are there, but cannot be parsed."""
+
+    def __init__(self, paths: list[Path], cause: Exception) -> None:
+        super().__init__(f"cannot read {', '.join(map(str, paths))}: {cause}")
+        self.paths = paths
 
 
 class _ArraysOnly(pickle.Unpickler):
@@ -107,17 +130,70 @@ def read_published(name: str, root: Path) -> Dataset:
         if len(dataset.classes) != source.classes:
             raise ValueError(f"it has {len(dataset.classes)} classes; {name} has {source.classes}")
         return dataset
-    files = files or _download(source, root, name)
+    try:
+        splits = _read_splits(source, files or _download(source, root, name))
+    except _UnreadableError as error:
+        download_folder = root if name == "svhn" else root / source.subfolder
+        if not files or error.paths[0].parent != download_folder:
+            raise
+        splits = _fetch_again(source, root, name, list(files.values()), error)
+    if (other := _FIRST_LABELS.get(tuple(splits[0][1][:10].tolist()), name)) != name:
+        log.warning("data.name is %s, but the files in %s are those of %s", name, root, other)
+    return assemble(splits[0], splits[1], [str(label) for label in range(source.classes)])
+
+
+def _read_splits(source: Published, files: dict[str, Path]) -> list[Split]:
     splits = []
     for names in (source.train_files, source.test_files):
         paths = [files[file] for file in names]
         try:
             splits.append(source.read(*paths))
+        except MemoryError:
+            raise ValueError(f"there is too little memory to read {paths[0]}") from None
         except Exception as error:  # each format's parser fails in its own way
-            raise ValueError(f"cannot read {', '.join(map(str, paths))}: {error}") from error
-    if (other := _FIRST_LABELS.get(tuple(splits[0][1][:10].tolist()), name)) != name:
-        log.warning("data.name is %s, but the files in %s are those of %s", name, root, other)
-    return assemble(splits[0], splits[1], [str(label) for label in range(source.classes)])
+            raise _UnreadableError(paths, error) from error
+    return splits
+
+
+def _fetch_again(
+    source: Published, root: Path, name: str, paths: list[Path], damage: _UnreadableError
+) -> list[Split]:
+    """Replace what an interrupted download may have left. The files may also be a user's own."""
+    try:
+        with _set_aside(paths, damage.paths, root) as folder:
+            log.warning("%s; moving that to %s, and fetching %s again", damage, folder, name)
+            return _read_splits(source, _download(source, root, name))
+    except (OSError, ValueError) as error:
+        cause = error.__cause__ if isinstance(error, InputError) else error
+        raise InputError(
+            f"data.root = {root}: {damage}; fetching {name} again failed too, so the files are as "
+            f"they were: {' '.join(str(cause).split())}"
+        ) from None
+
+
+@contextlib.contextmanager
+def _set_aside(paths: list[Path], unreadable: list[Path], root: Path) -> Iterator[Path]:
+    """Keep files in a new folder while a download may overwrite them. If it fails, put them back.
+
+    Readable files also stay in place, so that those whose checksum is right are not fetched again.
+    """
+    folder, kept = Path(tempfile.mkdtemp(prefix="unreadable-", dir=root)), []
+    try:
+        for path in paths:
+            shutil.move(path, folder / path.name)
+            kept.append(path)
+            if path not in unreadable:
+                shutil.copyfile(folder / path.name, path)
+        yield folder
+    except BaseException:
+        for path in kept:
+            path.unlink(missing_ok=True)
+            shutil.move(folder / path.name, path)
+        folder.rmdir()
+        raise
+    for path in kept:
+        if path.is_file() and filecmp.cmp(folder / path.name, path, shallow=False):
+            (folder / path.name).unlink()
 
 
 def _find(source: Published, root: Path, name: str) -> dict[str, Path] | None:
@@ -148,11 +224,11 @@ def _download(source: Published, root: Path, name: str) -> dict[str, Path]:
         with contextlib.redirect_stdout(io.StringIO()):
             for split in splits:
                 fetch(root, download=True, **split)
-    except (OSError, RuntimeError) as error:
+    except _DOWNLOAD_ERRORS as error:
         raise InputError(
             f"data.root = {root} does not hold {name} ({source.train_files[0]} and the rest), "
             f"and the download failed: {' '.join(str(error).split())}"
-        ) from None
+        ) from error
     finally:
         socket.setdefaulttimeout(timeout)
     files = _find(source, root, name)

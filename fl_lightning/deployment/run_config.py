@@ -1,5 +1,6 @@
 """From Flower's run config, with its keys `config`, `set` and `out`, to a job. No torch here."""
 
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -11,16 +12,19 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config
 
 # A word runs on to the next key=, so that a list or a path may hold spaces.
-_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S|\s(?!\s*[\w.-]+=))+""")
+_WORD = re.compile(r"""(?=\S)(?:"[^"]*+"|'[^']*+'|\S|\s++(?![\w.-]++=))++""")
 
 
 def read_job(
     run_config: Mapping[str, Any],
     overrides: Mapping[str, Any] | None = None,
     app: Path | None = None,
+    *,
+    is_new: bool = False,
 ) -> Config:
     words = _WORD.findall(str(run_config.get("set", "")).strip())
-    return read_config(_source(run_config, app), parse_overrides(words) | dict(overrides or {}))
+    settings = parse_overrides(words) | dict(overrides or {})
+    return read_config(_source(run_config, app), settings, is_new=is_new)
 
 
 def vacant_folder(run_config: Mapping[str, Any], config: Config) -> RunFolder:
@@ -36,4 +40,4 @@ def _source(run_config: Mapping[str, Any], app: Path | None) -> str:
     name = str(run_config.get("config") or DEFAULT_CONFIG)
     bundles = (Path(entry) for entry in sys.path if Path(entry, ".info", "CONTENT").is_file())
     files = (folder / name for folder in ([app] if app else bundles))
-    return str(next((file for file in files if file.is_file()), name))
+    return str(next((file for file in files if os.path.isfile(file)), name))  # noqa: PTH113

@@ -12,10 +12,11 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fl_lightning.engines.base import Engine
-from fl_lightning.engines.flower_nodes import Directory, polling
+from fl_lightning.engines.flower_nodes import MOST_SENDS, Directory, polling, push
 from fl_lightning.engines.flower_private import FIRST_NODE_ID
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.worker import Job, Worker
+from fl_lightning.errors import RunError
 from fl_lightning.models.build import build_model
 from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.wire.briefing import UNBRIEFED, Briefing
@@ -24,8 +25,6 @@ from fl_lightning.wire.roster import Roster
 log = logging.getLogger(__name__)
 
 _LEAST_GATHERING_SECONDS = 120
-_MOST_SENDS = 3
-"""Of one message, to a client whose process keeps dying."""
 _THE_APPS_OWN_ERRORS = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
 
 
@@ -73,20 +72,30 @@ class FlowerEngine(LocalEngine):
         enough = min(len(requests), 1 if least == "auto" else least)
         replies: dict[int, Message] = {}
         sends: Counter[int] = Counter()
+        sent: set[int] = set()
         awaited: dict[str, tuple[int, int]] = {}
 
         def due() -> list[tuple[int, int]]:
-            unanswered = (k for k in requests if k not in replies and sends[k] < _MOST_SENDS)
+            unanswered = (k for k in requests if k not in replies and sends[k] < MOST_SENDS)
             reachable = {(k, node) for k in unanswered if (node := directory.reachable(k))}
             return sorted(reachable - set(awaited.values()))
 
         for _ in polling(self._limit):
             directory.refresh()
             sending = due()
-            self.resent += [requests[client] for client, _ in sending if sends[client]]
             sends.update(client for client, _ in sending)
-            awaited |= zip(self._push(requests, sending), sending, strict=True)
+            taken = self._push(requests, sending)
+            self.resent += [requests[client] for client, _ in taken.values() if client in sent]
+            sent.update(client for client, _ in taken.values())
+            awaited |= taken
             replies |= self._pull(awaited)
+            if not awaited and all(k in replies or sends[k] >= MOST_SENDS for k in requests):
+                if not sent:
+                    raise RunError(
+                        f"Flower's runtime took no message in {MOST_SENDS} tries; the model may "
+                        "be too large for it (see its log)"
+                    )
+                break
             is_working = any(directory.reachable(k) == node for k, node in awaited.values())
             may_come = is_working or due() or directory.expects_newcomers
             if len(replies) == len(requests) or (len(replies) >= enough and not may_come):
@@ -111,7 +120,10 @@ class FlowerEngine(LocalEngine):
             else:
                 log.warning("client %d: %s", client, reply.error.reason)
 
-    def _push(self, requests: dict[int, Message], due: list[tuple[int, int]]) -> Iterable[str]:
+    def _push(
+        self, requests: dict[int, Message], due: list[tuple[int, int]]
+    ) -> dict[str, tuple[int, int]]:
+        """Send each due client's request. Return the client and node of those taken, by id."""
         messages = [
             Message(
                 requests[client].content,
@@ -122,4 +134,10 @@ class FlowerEngine(LocalEngine):
             )
             for client, node in due
         ]
-        return self._grid.push_messages(messages) if messages else ()
+        taken = {}
+        for (client, node), key in zip(due, push(self._grid, messages), strict=True):
+            if key:
+                taken[key] = client, node
+            else:
+                log.warning("client %d: Flower's runtime did not take its message", client)
+        return taken

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator
 
 from flwr.app import Message, MessageType
@@ -16,6 +17,8 @@ from fl_lightning.wire.roster import read_introduction
 log = logging.getLogger(__name__)
 
 _PATIENT_SECONDS = 30
+MOST_SENDS = 3
+"""How often one message is tried, if Flower does not take it or its client's process dies."""
 
 
 def polling(limit: float) -> Iterator[float]:
@@ -28,6 +31,20 @@ def polling(limit: float) -> Iterator[float]:
         time.sleep(min(0.02 + passed / 20, 1.0))
 
 
+def push(grid: Grid, messages: list[Message]) -> list[str | None]:
+    """Send the messages, and return the id of each, or None for one that Flower did not take.
+
+    Flower's Grids leave such a message's id out, or give an empty one in its place.
+    """
+    ids = list(grid.push_messages(messages)) if messages else []
+    if len(ids) == len(messages):
+        return [key or None for key in ids]
+    if not ids and len(messages) > 1:  # they may be too large only when sent together
+        return [key for message in messages for key in push(grid, [message])]
+    taken = set(filter(None, ids))
+    return [m.metadata.message_id if m.metadata.message_id in taken else None for m in messages]
+
+
 class Directory:
     def __init__(self, grid: Grid, briefing: Briefing) -> None:
         self._grid, self._briefing = grid, briefing.write()
@@ -36,6 +53,7 @@ class Directory:
         self._online: set[int] = set()
         self._asked: set[int] = set()
         self._queries: dict[str, int] = {}
+        self._unsent: Counter[int] = Counter()
         self._has_begun = False
 
     def gather(self, clients: int, limit: float) -> None:
@@ -59,10 +77,7 @@ class Directory:
         self._online = set(self._grid.get_node_ids())
         # One that was away before it was admitted may come back mended, under the same id.
         self._asked &= self._online | {*self.node_of.values()}
-        if new := sorted(self._online - self._asked):
-            queries = [Message(to_record(self._briefing), node, MessageType.QUERY) for node in new]
-            self._queries |= zip(self._grid.push_messages(queries), new, strict=True)
-            self._asked.update(new)
+        self._brief(sorted(self._online - self._asked))
         for answer in self._grid.pull_messages(list(self._queries)) if self._queries else ():
             node = self._queries.pop(answer.metadata.reply_to_message_id)
             if not answer.has_error():
@@ -82,6 +97,20 @@ class Directory:
 
     def brief_again(self, client: int) -> None:
         self._asked.discard(self.node_of.pop(client, -1))
+
+    def _brief(self, nodes: list[int]) -> None:
+        """Send the opening query. One that is not taken is tried again at the next refresh."""
+        queries = [Message(to_record(self._briefing), node, MessageType.QUERY) for node in nodes]
+        for node, key in zip(nodes, push(self._grid, queries), strict=True):
+            if key:
+                self._queries[key] = node
+            else:
+                self._unsent[node] += 1
+                if self._unsent[node] < MOST_SENDS:
+                    continue
+                self._refuse(f"Flower's runtime takes no message for node {node}")
+            self._asked.add(node)
+            del self._unsent[node]
 
     def _admit(self, node: int, client: int, size: int) -> None:
         if not self._has_begun and self.reachable(client) not in (None, node):

@@ -33,6 +33,7 @@ def _store_bytes(job: Job, workers: int) -> int:
 class RayEngine(Engine):
     def __init__(self, job: Job) -> None:
         config = job.config
+        config.engine.require_installed()
         self._on_cluster = uses_cluster(config.engine)
         self._actors: list[Any] = []
         self._lost = False

@@ -21,10 +21,14 @@ import psutil
 from fl_lightning.engines import watchdog
 from fl_lightning.engines.placement import Node
 from fl_lightning.errors import InputError
+from fl_lightning.machine import format_bytes
 from fl_lightning.offline import confine_ray, ray_is_confined
 from fl_lightning.settings.sections import EngineSettings
 
-LONGEST_TEMP_DIR = 43  # Ray's sockets lie below it, and a socket's path takes 107 bytes
+log = logging.getLogger(__name__)
+
+_LONGEST_SOCKET = "/fl-12345678/session_2000-01-01_00-00-00_000000_1234567/sockets/plasma_store"
+"""What we and Ray add to the temporary folder's path."""
 _QUICK_CALLS = {
     # A split step's messages go with their call, which saves a detour through the object store.
     "max_direct_call_object_size": 2_000_000,
@@ -33,7 +37,8 @@ _QUICK_CALLS = {
 
 
 def _is_running() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+    ray = sys.modules.get("ray")
+    return ray is not None and bool(ray.is_initialized())
 
 
 def uses_cluster(settings: EngineSettings) -> bool:
@@ -81,6 +86,31 @@ def free_nodes() -> list[Node]:
     ]
 
 
+def _allowed_store_bytes(wanted: int) -> int:
+    """Return the size nearest to `wanted` that Ray accepts for an object store on this machine.
+
+    What does not fit in the store, Ray keeps in files.
+    """
+    from ray._private import ray_constants, utils
+
+    limits = [wanted, utils.estimate_available_memory() // 2]
+    if sys.platform == "darwin" and os.environ.get("RAY_ENABLE_MAC_LARGE_OBJECT_STORE") != "1":
+        limits.append(ray_constants.MAC_DEGRADED_PERF_MMAP_SIZE_LIMIT)
+    if sys.platform == "linux" and not os.environ.get("RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE"):
+        shared = 0.95 * utils.get_shared_memory_bytes()  # some may be taken before Ray looks
+        limits.append(max(shared, ray_constants.REQUIRE_SHM_SIZE_THRESHOLD))
+    return int(max(min(limits), ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES))
+
+
+def _temporary_root() -> str:
+    """Return the usual temporary folder, unless Ray's sockets would have too long a path there."""
+    usual = tempfile.gettempdir()
+    if sys.platform == "win32":  # where Ray uses ports instead
+        return usual
+    longest = 103 if sys.platform == "darwin" else 107
+    return usual if len(os.fsencode(usual + _LONGEST_SOCKET)) <= longest else "/tmp"
+
+
 @contextmanager
 def local_ray(cpus: int, gpus: int | None, store_bytes: int | None, **more: Any) -> Iterator[None]:
     """Start Ray, with `more` for `ray.init`; on the way out, leave no process or file."""
@@ -89,9 +119,15 @@ def local_ray(cpus: int, gpus: int | None, store_bytes: int | None, **more: Any)
         _reread_environment()
     import ray
 
+    store_bytes = store_bytes and _allowed_store_bytes(store_bytes)
+    if asked := more.pop("object_store_memory", None):
+        store_bytes = _allowed_store_bytes(asked)
+        if store_bytes != asked:
+            log.warning(
+                "object_store_memory is %s, to suit this machine", format_bytes(store_bytes)
+            )
     with ExitStack() as stack:
-        fits = len(tempfile.gettempdir().encode()) + len("/fl-12345678") <= LONGEST_TEMP_DIR
-        folder = tempfile.mkdtemp(prefix="fl-", dir=None if fits else "/tmp")
+        folder = tempfile.mkdtemp(prefix="fl-", dir=_temporary_root())
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         others = set(psutil.Process().children())
         started: list[psutil.Process] = []

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,19 +19,33 @@ from fl_lightning.models.tensors import tensors_of, trained_names
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import describe
+from fl_lightning.settings.no_effect import own_optimizer_rule, warn_of_no_effect
 from fl_lightning.settings.own import blaming
 
 log = logging.getLogger(__name__)
 
 
+class ModelTraits(NamedTuple):
+    """What is known of a model only once it has been built."""
+
+    has_own_optimizer: bool
+
+
 def inspect_model(config: Config, federation: Federation) -> None:
+    """Check a single run's model, and warn of the settings that its own optimizer ignores."""
+    if check_model(config, federation).has_own_optimizer:
+        warn_of_no_effect([config], [own_optimizer_rule({config.model.name})])
+
+
+def check_model(config: Config, federation: Federation) -> ModelTraits:
+    """Raise an InputError unless the model suits the job."""
     if not config.model.is_own:
         if not federation.task.channels:
             raise InputError(
                 f"model.name = {config.model.name} needs float images of channels × height × "
                 f"width, but the inputs are {_inputs(federation)}; give your own model"
             )
-        return
+        return ModelTraits(has_own_optimizer=False)
     model = build_model(config, federation.task)
     with blaming("model.name", config.model.name):
         if not trained_names(model):
@@ -41,6 +55,7 @@ def inspect_model(config: Config, federation: Federation) -> None:
             raise InputError("it has a training_step, and so needs configure_optimizers too")
     if lightning_package(model) and _has_scheduler(model):
         log.warning("the model's scheduler starts afresh each round; train.schedule spans rounds")
+    return ModelTraits(has_own_optimizer=lightning_package(model) is not None)
 
 
 def _has_scheduler(model: Any) -> bool:

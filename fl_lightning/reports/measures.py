@@ -72,7 +72,7 @@ def measures(options: Options) -> dict[str, Measure]:
     found |= {
         "uplink": Measure("Up", lambda run: run.summary.get("uplink_bytes"), "bytes"),
         "downlink": Measure("Down", lambda run: run.summary.get("downlink_bytes"), "bytes"),
-        "bytes": Measure("Both ways", lambda run: curve(run)[-1].bytes, "bytes"),
+        "bytes": Measure("Both ways", _both_ways, "bytes"),
         "saving": Measure("Saving", lambda run: run.summary.get("saving"), "×"),
         "time": Measure("Link time", lambda run: curve(run)[-1].seconds, "s"),
     }
@@ -89,6 +89,10 @@ def measures(options: Options) -> dict[str, Measure]:
 
 def _percent(share: float | None) -> float | None:
     return None if share is None else 100 * share
+
+
+def _both_ways(run: Run) -> float:
+    return float(run.summary["uplink_bytes"] + run.summary["downlink_bytes"])
 
 
 def _sparsity(run: Run) -> float | None:

@@ -1,6 +1,7 @@
 """Finding the runs under some folders, and reading each as far as it can be read."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning.errors import InputError
+from fl_lightning.runs.deciding_settings import deciding_settings
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.observer import Row
-from fl_lightning.runs.reopening import deciding_settings
 from fl_lightning.sweeps.manifest import MANIFEST, Listed, Manifest, read_manifest
 from fl_lightning.sweeps.plan import Planned
 
 FINISHED = "finished"
 DEEPEST = 4
-_NUMBERS = ("round", "uplink_bytes", "downlink_bytes", "simulated_seconds")
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,13 @@ def _read(path: Path, real: Path, manifest: Manifest) -> Run:
 
 
 def _is_outdated(run: Run, listed: Listed) -> bool:
-    return bool(run.summary) and (
-        deciding_settings(run.summary["config"]) != deciding_settings(listed.config)
-        or run.summary.get("code_fingerprints", {}) != listed.code_fingerprints
+    return (
+        bool(run.summary)
+        and not run.status.startswith("damaged")
+        and (
+            deciding_settings(run.summary["config"]) != deciding_settings(listed.config)
+            or run.summary.get("code_fingerprints", {}) != listed.code_fingerprints
+        )
     )
 
 
@@ -132,20 +136,23 @@ def _stored(path: Path) -> Run:
             why = str(summary.get("error", "")).partition("\n")[0]
             state = "running or killed" if run.status == "running" else run.status
             return replace(run, status=f"failed: {why}" if why else f"unfinished: {state}")
-        rows = folder.result().metrics
-        if not len(rows) == done == total or not all(map(_is_whole, rows)):
-            raise InputError(f"metrics.csv does not hold the run's {total} rounds")
-        return replace(run, rows=rows, measures=folder.read_measures())
+        result = folder.result()
+        if done != total:
+            raise InputError(f"summary.json has {done} of the run's {total} rounds")
+        measures = folder.read_measures()
+        if not _describes_the_run(measures, result.metrics[-1]):
+            measures = {}
+        return replace(run, summary=result.summary, rows=result.metrics, measures=measures)
     except InputError as error:
         return replace(run, status=f"damaged: {error}")
     except (AttributeError, KeyError, TypeError) as error:
         return replace(run, status=f"damaged: its summary or config is incomplete ({error!r})")
 
 
-def _is_whole(row: Row) -> bool:
-    return all(isinstance(row.get(name), int | float) for name in _NUMBERS) and (
-        isinstance(row.get("accuracy", ""), int | float | None)
-    )
+def _describes_the_run(measures: Mapping[str, Any], last: Row) -> bool:
+    """Release 0.2.0 measured a damaged model without noticing, which the loss then gives away."""
+    measured, recorded = measures.get("loss"), last.get("loss")
+    return measured is None or recorded is None or math.isclose(measured, recorded, rel_tol=0.01)
 
 
 def _settings(config: Mapping[str, Any], code: Mapping[str, str]) -> dict[str, Any]:

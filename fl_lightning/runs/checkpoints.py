@@ -13,31 +13,30 @@ import json
 import logging
 import time
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 from fl_lightning.engines.base import Snapshot
 from fl_lightning.errors import InputError
+from fl_lightning.runs.checkpoint_files import CHECKPOINT_FORMAT, ZIP_ERRORS
 from fl_lightning.runs.files import replacing
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.layout import CHECKPOINTS, checkpoint_path, checkpoint_paths
 from fl_lightning.runs.loop import Training
 from fl_lightning.runs.reopening import require_same_settings
 from fl_lightning.wire.trees import dump_tree, load_tree
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FORMAT = 1
 TIME_SHARE = 0.03
-"""Of the run, that may go on checkpoints. The last one, always written, comes on top."""
+"""The largest share of wall time that checkpoints may take, not counting the last one."""
 _SLOW_DISK_BYTES_A_SECOND = 100e6
 _UNNOTICED_SECONDS = 0.5
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, ValueError, RuntimeError)
 
 
 class Checkpoints:
     def __init__(self, folder: RunFolder, expected_bytes: int) -> None:
-        self._folder = folder.path / "checkpoint"
+        self._run, self._folder = folder.path, folder.path / CHECKPOINTS
         self._began = time.perf_counter()
         self._next_seconds = expected_bytes / _SLOW_DISK_BYTES_A_SECOND
         self.seconds = 0.0
@@ -51,9 +50,9 @@ class Checkpoints:
     def save(self, training: Training) -> None:
         began = time.perf_counter()
         self._folder.mkdir(exist_ok=True)
-        path = self._folder / f"round-{len(training.rows):07}.zip"
+        path = checkpoint_path(self._run, len(training.rows))
         # Made room for first: the newest stays as the one before, and the disk never holds three.
-        for old in self._newest_first()[1:]:
+        for old in [other for other in checkpoint_paths(self._run) if other != path][1:]:
             old.unlink()
         manifest = {
             "format": CHECKPOINT_FORMAT,
@@ -74,13 +73,13 @@ class Checkpoints:
         """Load the newest sound checkpoint into a fresh `training`, which stays so if none is."""
         for partial in self._folder.glob(".*.partial"):
             partial.unlink()
-        for path in self._newest_first():
+        for path in checkpoint_paths(self._run):
             try:
                 manifest = _verified_manifest(path)
-            except _DAMAGE as error:
+            except ZIP_ERRORS as error:
                 if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                     raise  # the disk's fault and perhaps a passing one, not the file's
-                earlier = path != self._newest_first()[-1]
+                earlier = path != checkpoint_paths(self._run)[-1]
                 fallback = "the one before" if earlier else "the start"
                 log.warning("%s is damaged (%s); going back to %s", path, error, fallback)
                 path.replace(path.with_suffix(".damaged"))
@@ -90,9 +89,6 @@ class Checkpoints:
                 training.load_state_dict(load_tree(archive.read("server")))
                 training.engine.restore(_slots(archive, manifest["slots"]))
             return
-
-    def _newest_first(self) -> list[Path]:
-        return sorted(self._folder.glob("round-*.zip"), reverse=True)
 
 
 def _verified_manifest(path: Path) -> dict[str, Any]:

@@ -1,63 +1,40 @@
 """The run folder. No torch here: a taken `--out` is refused before anything slow."""
 
-import csv
 import itertools
 import json
+import logging
 import os
 import shutil
 import time
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from fl_lightning.errors import InputError
 from fl_lightning.runs.files import as_csv, replacing
+from fl_lightning.runs.layout import (
+    CHECKPOINTS,
+    MEASURES,
+    METRICS,
+    MODEL,
+    RECORD,
+    RUN_FORMAT,
+    SUMMARY,
+    damage_error,
+)
 from fl_lightning.runs.observer import Row
+from fl_lightning.runs.record import encode_summary, read_record
+from fl_lightning.runs.result import Result, without_empty_savings
+from fl_lightning.runs.stored_metrics import read_rows
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import short_name
 
-RUN_FORMAT = 1
+log = logging.getLogger(__name__)
+
 _MARK = "# The settings of the fl-lightning run in this folder.\n"
-_CONTENTS = (
-    "config.toml",
-    "metrics.csv",
-    "summary.json",
-    "model.safetensors",
-    "checkpoint",
-)
-
-
-@dataclass(frozen=True)
-class Result:
-    """A finished run."""
-
-    folder: Path
-    summary: Mapping[str, Any]
-    """The content of summary.json."""
-    metrics: Sequence[Row]
-    """The rows of metrics.csv, with None for an empty cell."""
-
-    @property
-    def accuracy(self) -> float:
-        """The last round's test accuracy, from 0 to 1."""
-        return float(self.summary["accuracy"])
-
-    @property
-    def uplink_bytes(self) -> int:
-        return int(self.summary["uplink_bytes"])
-
-    @property
-    def downlink_bytes(self) -> int:
-        return int(self.summary["downlink_bytes"])
-
-    def __repr__(self) -> str:
-        return (
-            f"Result(folder={str(self.folder)!r}, accuracy={self.accuracy:.4f}, "
-            f"uplink_bytes={self.uplink_bytes}, downlink_bytes={self.downlink_bytes})"
-        )
+_CONTENTS = ("config.toml", METRICS, SUMMARY, RECORD, MODEL, CHECKPOINTS)
 
 
 class _TakenError(InputError):
@@ -106,18 +83,23 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any]:
         """Return summary.json, or nothing if the run was stopped before it wrote one."""
-        path = self.path / "summary.json"
+        path = self.path / SUMMARY
         try:
             summary = dict(json.loads(path.read_bytes()))
         except FileNotFoundError:
             return {}
-        except (OSError, TypeError, ValueError) as error:
+        except OSError as error:
             raise InputError(f"cannot read {path}: {error}") from None
-        if summary.get("format") != RUN_FORMAT:
+        except (RecursionError, TypeError, ValueError) as error:
+            raise damage_error(path, f"cannot read {path}: {error}") from None
+        version = summary.get("format")
+        if isinstance(version, int | float) and version > RUN_FORMAT:
             raise InputError(
-                f"{path} has format {summary.get('format')}, but this fl-lightning reads format "
+                f"{path} has format {version}, but this fl-lightning reads format "
                 f"{RUN_FORMAT}; upgrade it"
             )
+        if version != RUN_FORMAT:
+            raise damage_error(path, f"cannot read {path}: it has no format version")
         return summary
 
     def stored_config(self) -> dict[str, Any]:
@@ -132,14 +114,14 @@ class RunFolder:
     def read_measures(self) -> dict[str, Any]:
         """Return what `evaluate` found, or nothing if it has not seen the present model."""
         with suppress(OSError, KeyError, TypeError, ValueError):
-            stored = json.loads((self.path / "measures.json").read_bytes())
+            stored = json.loads((self.path / MEASURES).read_bytes())
             if (stored["format"], stored["rounds"]) == (RUN_FORMAT, self.read_summary()["rounds"]):
                 return dict(stored["measures"])
         return {}
 
     def write_measures(self, measures: Mapping[str, Any]) -> None:
         stored = {"format": RUN_FORMAT, "rounds": self.read_summary()["rounds"]}
-        self.write("measures.json", json.dumps(stored | {"measures": measures}, indent=2).encode())
+        self.write(MEASURES, json.dumps(stored | {"measures": measures}, indent=2).encode())
 
     def require_same_data(self, fingerprint: str) -> None:
         if self.read_summary().get("data_fingerprint", fingerprint) != fingerprint:
@@ -212,15 +194,30 @@ class RunFolder:
             )
 
     def result(self) -> Result:
+        """Return a finished run's figures, or raise a DamagedError if they cannot be trusted."""
+        summary, path = self.read_summary(), self.path / SUMMARY
+        if record := read_record(self.path, summary):
+            if not record.has_summary(summary):
+                raise damage_error(path, f"{path} has changed since the run finished")
+            rows = record.rows
+        else:
+            rows, is_rounded = read_rows(self.path, summary)
+            if is_rounded:
+                log.warning(
+                    "%s was saved with rounded numbers, so figures before the last round are "
+                    "approximate",
+                    self.path / METRICS,
+                )
+        return Result(self.path, without_empty_savings(summary), rows)
+
+    def read(self, name: str) -> bytes:
+        """Return a file's content, which is empty if the file is missing."""
         try:
-            with (self.path / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
-                rows = [
-                    {name: json.loads(cell or "null") for name, cell in row.items()}
-                    for row in csv.DictReader(file)
-                ]
-        except (OSError, TypeError, ValueError, csv.Error) as error:
-            raise InputError(f"cannot read {self.path / 'metrics.csv'}: {error}") from None
-        return Result(self.path, self.read_summary(), rows)
+            return (self.path / name).read_bytes()
+        except FileNotFoundError:
+            return b""
+        except OSError as error:
+            raise InputError(f"cannot read {self.path / name}: {error.strerror}") from None
 
     def write(self, name: str, content: bytes) -> None:
         with replacing(self.path / name) as file:
@@ -236,11 +233,11 @@ class RunFolder:
             self.scratch.rmdir()
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self.write("summary.json", json.dumps(summary, indent=2).encode() + b"\n")
+        self.write(SUMMARY, encode_summary(summary))
 
     def write_metrics(self, columns: Sequence[str], rows: Iterable[Row]) -> None:
-        self.write("metrics.csv", as_csv([columns, *(row.values() for row in rows)]))
+        self.write(METRICS, as_csv([columns, *(row.values() for row in rows)]))
 
     def append_metrics(self, row: Row) -> None:
-        with (self.path / "metrics.csv").open("ab") as file:
+        with (self.path / METRICS).open("ab") as file:
             file.write(as_csv([row.values()]))

@@ -84,6 +84,11 @@ class Training:
         self.rows.append({column: values.get(column) for column in self.columns})
         return self.rows[-1]
 
+    def test_last_round(self) -> None:
+        """Test the model, if the run is to end with a round that passed without a test."""
+        if self.rows[-1]["accuracy"] is None:
+            self.rows[-1] = {**self.rows[-1], **self._scores()}
+
     def _so_far(self, column: str) -> float:
         return (self.rows[-1][column] if self.rows else None) or 0.0
 

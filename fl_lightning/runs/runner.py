@@ -1,7 +1,6 @@
 """A run from its start or its last checkpoint to its end, through whatever goes wrong."""
 
 import logging
-import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 
@@ -13,19 +12,24 @@ from fl_lightning.engines.base import Engine, WorkerLostError
 from fl_lightning.engines.flower import FlowerEngine
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.ray_actors import RayEngine
+from fl_lightning.engines.ray_session import uses_cluster
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError, RunError
 from fl_lightning.machine import keep_freed_memory
+from fl_lightning.models.devices import check_gpus, torch_settings_restored
 from fl_lightning.models.inspection import inspect_model
 from fl_lightning.runs.checkpoints import Checkpoints
 from fl_lightning.runs.client_table import client_table
 from fl_lightning.runs.files import as_csv
-from fl_lightning.runs.folder import Result, RunFolder
+from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.footprint import require_room
+from fl_lightning.runs.layout import RECORD, resume_command
 from fl_lightning.runs.loggers import Loggers
 from fl_lightning.runs.loop import Training
-from fl_lightning.runs.model_file import write_models
+from fl_lightning.runs.model_file import file_names, write_models
 from fl_lightning.runs.observer import Observer
+from fl_lightning.runs.record import write_record
+from fl_lightning.runs.result import Result
 from fl_lightning.runs.signals import sigterm_as_interrupt
 from fl_lightning.runs.summary import inexact_changes, summarise
 from fl_lightning.settings.config import Config
@@ -70,7 +74,9 @@ def _prepared(
     opener: Opener,
     stack: ExitStack,
 ) -> tuple[Engine, Checkpoints]:
-    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    stack.enter_context(torch_settings_restored(config.engine))
+    if grid is None and not uses_cluster(config.engine):
+        check_gpus(config.engine)
     torch.set_num_threads(config.engine.threads)
     keep_freed_memory()
     observer.preparing(f"reading {short_name(config.data.name)}")
@@ -119,7 +125,7 @@ class _Run:
     def finish(self) -> Result:
         config = self.training.config
         try:
-            self._record("running")
+            self._write_status("running")
             self.folder.write_config(config)
             if self.engine.keeps_state:  # real nodes keep their data to themselves
                 self.folder.write(
@@ -129,23 +135,28 @@ class _Run:
             self.loggers.begin(config, self.folder.path, len(self.training.rows))
             self._train_through_losses()
             self._write_models()
-            self._record("finished")
+            # Someone may have saved the file from a spreadsheet while the run went on.
+            self.folder.write_metrics(self.training.columns, self.training.rows)
+            self._write_status("finished")
         except KeyboardInterrupt:
             with suppress(OSError):
-                self._record("interrupted")
+                self._write_status("interrupted")
             if self.engine.keeps_state:
-                log.info("stopped; to go on: %s", self._resume_command())
+                log.info("stopped; to go on: %s", resume_command(self.folder.path))
             raise
         except Exception as error:
             message = f"round {min(len(self.training.rows) + 1, config.train.rounds)}: {error}"
             if isinstance(error, _SHORTAGES) and self.engine.keeps_state:
-                message += f"; when that is mended: {self._resume_command()}"
+                message += f"; when that is mended: {resume_command(self.folder.path)}"
             with suppress(OSError):
-                self._record("failed", message)
+                self._write_status("failed", message)
             if isinstance(error, (RunError, InputError, *_SHORTAGES)):
                 raise RunError(message) from error
             raise
-        return self.folder.result()
+        result = self.folder.result()
+        if not result.uplink_bytes:
+            log.warning("no client ever replied, so nothing was trained and there is no saving")
+        return result
 
     def _train_through_losses(self) -> None:
         """A lost worker takes its clients' state with it, so everything goes back together."""
@@ -166,6 +177,9 @@ class _Run:
 
     def _train(self) -> None:
         training = self.training
+        if training.finished:  # it was given a new end at the very round that it had reached
+            training.test_last_round()
+            self.checkpoints.save(training)
         self.folder.write_metrics(training.columns, training.rows)
         while not training.finished:
             self.engine.time_limit = training.config.train.time_limit(self._slowest)
@@ -183,17 +197,17 @@ class _Run:
             elif training.finished or self.checkpoints.due():
                 self.checkpoints.save(training)
 
-    def _record(self, status: str, error: str | None = None) -> None:
+    def _write_status(self, status: str, error: str | None = None) -> None:
         summary = summarise(self.training, status, error) | self._first_code
-        self.folder.write_summary(
-            summary | {"checkpoint_seconds": round(self.checkpoints.seconds, 3)}
-        )
+        summary["checkpoint_seconds"] = round(self.checkpoints.seconds, 3)
+        (self.folder.path / RECORD).unlink(missing_ok=True)
+        self.folder.write_summary(summary)
+        if status == "finished":
+            models = file_names(self.training.strategy.models()).values()
+            write_record(self.folder.path, summary, self.training.rows, models)
         if status != "running":
             self.loggers.end(status)
 
     def _write_models(self) -> None:
         training = self.training
         write_models(self.folder, training.config, training.task, training.strategy.models())
-
-    def _resume_command(self) -> str:
-        return f"fl-lightning resume {shlex.quote(str(self.folder.path))}"

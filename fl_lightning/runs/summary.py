@@ -9,9 +9,10 @@ import torch
 import fl_lightning
 from fl_lightning.machine import processor_name, usable_cpus
 from fl_lightning.models.devices import device_name
-from fl_lightning.runs.folder import RUN_FORMAT
+from fl_lightning.runs.layout import RUN_FORMAT
 from fl_lightning.runs.loop import Training
-from fl_lightning.wire.traffic import DIRECTIONS
+from fl_lightning.runs.result import without_empty_savings
+from fl_lightning.wire.traffic import DIRECTIONS, Traffic
 
 
 def summarise(training: Training, status: str, error: str | None = None) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def summarise(training: Training, status: str, error: str | None = None) -> dict
         summary["error"] = error
     summary |= {"method": training.config.method.name, "rounds": len(training.rows)}
     if training.rows:
-        summary |= _accuracy(training) | _traffic(training)
+        summary |= _accuracy(training) | _costs(training)
     return summary | {
         "parameters": training.parameters,
         "task": training.task.to_dict(),
@@ -72,19 +73,22 @@ def _accuracy(training: Training) -> dict[str, Any]:
     }
 
 
-def _traffic(training: Training) -> dict[str, Any]:
+def _costs(training: Training) -> dict[str, Any]:
     traffic, last = training.traffic, training.rows[-1]
-    entries: dict[str, Any] = {f"{way}_bytes": traffic.total(way) for way in DIRECTIONS}
-    for way in DIRECTIONS:
-        parameters = training.parameters * max(1, traffic.turns(way))
-        entries[f"{way}_bits_per_parameter"] = 8 * traffic.total(way) / parameters
-    return {
-        **entries,
-        **training.strategy.summarise(traffic),
-        "bytes_by_kind": {way: traffic.by_kind(way) for way in DIRECTIONS},
+    figures = traffic_figures(traffic, training.parameters) | training.strategy.summarise(traffic)
+    return without_empty_savings(figures) | {
         "simulated_seconds": last["simulated_seconds"],
         "wall_seconds": last["wall_seconds"],
     }
+
+
+def traffic_figures(traffic: Traffic, parameters: int) -> dict[str, Any]:
+    """Return the summary's entries on bytes that are worked out alike for every method."""
+    figures: dict[str, Any] = {f"{way}_bytes": traffic.total(way) for way in DIRECTIONS}
+    for way in DIRECTIONS:
+        values = parameters * max(1, traffic.turns(way))
+        figures[f"{way}_bits_per_parameter"] = 8 * traffic.total(way) / values
+    return figures | {"bytes_by_kind": {way: traffic.by_kind(way) for way in DIRECTIONS}}
 
 
 def _versions() -> dict[str, str]:

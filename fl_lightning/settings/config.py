@@ -1,5 +1,6 @@
 """A whole job's settings, and the rules that span its tables."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import tomli_w
@@ -31,11 +32,22 @@ class Config(Section):
     engine: EngineSettings
     _objects: dict[str, Any] = PrivateAttr(default_factory=dict)
     _row: Method | None = PrivateAttr(None)
+    _chosen: frozenset[str] = PrivateAttr(frozenset())
 
     def holding(self, objects: dict[str, Any], row: Method) -> "Config":
         config = self.model_copy()
         config._objects, config._row = objects, row
         return config
+
+    def with_chosen(self, keys: Iterable[str]) -> "Config":
+        config = self.model_copy()
+        config._chosen = frozenset(keys)
+        return config
+
+    @property
+    def chosen(self) -> frozenset[str]:
+        """The dotted names of the settings that the user chose. Only a new run has any."""
+        return self._chosen
 
     @property
     def objects(self) -> dict[str, Any]:
@@ -75,7 +87,8 @@ class Config(Section):
             if not model.is_own:
                 model = model.with_cut()
                 method.check_cut(model.cuts()[int(model.cut)])
-        return self.model_copy(update={"method": method, "model": model, "network": network})
+        tables = {"method": method, "model": model, "network": network}
+        return self.model_copy(update={**tables, "engine": self.engine.resolved()})
 
     def _resolved_network(self) -> NetworkSettings:
         network, given = self.network, self.network.model_fields_set

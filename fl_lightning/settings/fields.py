@@ -3,6 +3,7 @@
 import numbers
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
@@ -26,13 +27,24 @@ class ConflictError(Exception):
         self.key, self.problem = key, problem
 
 
+@lru_cache(maxsize=4096)
+def normalised(name: str) -> str:
+    """Return a name without its case, spaces, hyphens and underscores."""
+    return "".join(name.split()).replace("_", "").replace("-", "").casefold()
+
+
 def match_name(text: object, names: Iterable[str]) -> str | None:
     """Return the name that `text` spells, whatever its case and punctuation."""
+    wanted = normalised(str(text))
+    for name in names:
+        if normalised(str(name)) == wanted:
+            return name
+    return None
 
-    def letters(name: object) -> str:
-        return re.sub(r"[\s_-]", "", str(name)).casefold()
 
-    return next((name for name in names if letters(name) == letters(text)), None)
+def shortened(text: str, length: int = 80) -> str:
+    """Return a user's text, cut to a length that suits a message."""
+    return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
 def as_text(value: Any) -> str:

@@ -1,28 +1,21 @@
 """Finding a config or a sweep by path or name, and reading its TOML."""
 
-import codecs
 import difflib
 import os
 import re
-import tomllib
 from pathlib import Path
 from typing import Any, Literal
 
 from fl_lightning.errors import InputError
-from fl_lightning.settings.fields import match_name
+from fl_lightning.settings.fields import match_name, shortened
+from fl_lightning.settings.toml import decode, parse
 
 INSTALL_ROOT = Path(__file__).resolve().parents[2]
 # Found by path, not by import: many projects have a `configs` of their own.
 SHIPPED = INSTALL_ROOT / "configs"
 SWEEPS = SHIPPED / "sweeps"
 MAX_CONFIG_BYTES = 1_000_000
-# Strings and comments are matched too, so that nothing inside them is.
-_NEAR_TOML = re.compile(
-    r"""\"{3}[\s\S]*?\"{3} | '{3}[\s\S]*?'{3} | "(?:\\.|[^"\\\n])*" | '[^'\n]*' | \#.*
-    | (?<=[=\s\[,]) (?: (?P<truth>True|TRUE|False|FALSE)\b | (?P<point>\.)(?=\d) )
-    | (?P<space>\xa0)""",
-    re.VERBOSE,
-)
+MAX_PATH_LENGTH = 4096
 
 
 def _shipped(folder: Path) -> dict[str, Path]:
@@ -40,6 +33,11 @@ def shipped_sweeps() -> dict[str, Path]:
     return _shipped(SWEEPS)
 
 
+def is_possible_path(path: str | os.PathLike[str]) -> bool:
+    """Return whether a file system could take this path at all."""
+    return len(text := str(path)) <= MAX_PATH_LENGTH and "\0" not in text
+
+
 def find_config(config: str | os.PathLike[str]) -> Path:
     return _find(config, "config")
 
@@ -50,6 +48,8 @@ def find_sweep(sweep: str | os.PathLike[str]) -> Path:
 
 def _find(source: str | os.PathLike[str], kind: Literal["config", "sweep"]) -> Path:
     """Return the file that `source` names: a path if there is such a file, else a shipped one."""
+    if not is_possible_path(source):
+        raise InputError(f"no {kind} can be named {shortened(repr(os.fspath(source)))}")
     configs, sweeps = shipped_configs(), shipped_sweeps()
     shipped = configs if kind == "config" else sweeps
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
@@ -79,39 +79,6 @@ def read_toml(path: Path) -> dict[str, Any]:
             f"{path} is larger than {MAX_CONFIG_BYTES:,} bytes, the limit for a config"
         )
     try:
-        return _parse(_decode(data))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-
-
-def _decode(data: bytes) -> str:
-    """Return the text of a file from any common editor, Windows' included."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    elif 0 in data[:2]:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252")
-    return re.sub(r"\r+\n?", "\n", text)
-
-
-def _parse(text: str) -> dict[str, Any]:
-    """Read TOML that may have Python's `True` or `.5`, or a web page's no-break spaces."""
-
-    def mend(match: re.Match[str]) -> str:
-        mended = {"truth": match[0].lower(), "point": "0.", "space": " "}
-        return mended.get(str(match.lastgroup), match[0])
-
-    return tomllib.loads(_NEAR_TOML.sub(mend, text))
-
-
-def parse_value(text: str) -> Any:
-    """Read an override's value as TOML, else as a string."""
-    try:
-        document = _parse(f"value = {text}")
-    except (ValueError, RecursionError):
-        return text
-    return document["value"] if len(document) == 1 else text
+        return parse(decode(data))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {shortened(str(error), 200)}") from None

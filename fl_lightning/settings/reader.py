@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,20 +13,24 @@ from pydantic import ValidationError
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.config import CONFIG_FORMAT, Config
-from fl_lightning.settings.fields import ConflictError, Section, match_name
-from fl_lightning.settings.files import find_config, parse_value, read_toml
+from fl_lightning.settings.fields import ConflictError, Section, match_name, shortened
+from fl_lightning.settings.files import SHIPPED, find_config, is_possible_path, read_toml
 from fl_lightning.settings.imports import GIVEN, is_reference, label_of, short_name
 from fl_lightning.settings.methods import METHODS, Method
 from fl_lightning.settings.own import OWN_TABLES, resolve
 from fl_lightning.settings.own_method import fixed_settings, own_row
+from fl_lightning.settings.toml import MAX_DEPTH, parse_value, require_printable
 
 DEFAULT_CONFIG = "digits"
 DEFAULT_METHOD = "fedavg"
+MAX_SETTINGS = 1000
+MAX_KEY_LENGTH = 200
 TABLES: dict[str, type[Section]] = {
     name: field.annotation
     for name, field in Config.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 }
+_FIRST_WORDS = (*Config.model_fields, "presets")
 
 S = TypeVar("S", bound=Section)
 
@@ -57,9 +61,8 @@ class Entry:
 
     def refused(self, problem: str) -> InputError:
         value = label_of(self.value) if self.is_object else self.value
-        shown = json.dumps(value, default=str, ensure_ascii=False)
-        shown = shown if len(shown) <= 80 else f"{shown[:77]}..."
-        return InputError(f"{self.key} = {shown}{self.place}: {problem}")
+        shown = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
+        return InputError(f"{shortened(self.key)} = {shortened(shown)}{self.place}: {problem}")
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -68,7 +71,8 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     for argument in arguments:
         key, equals, text = (part.strip() for part in argument.partition("="))
         if not (key and equals):
-            raise InputError(f"expected key=value, such as train.rounds=5, but got {argument!r}")
+            shown = shortened(repr(argument))
+            raise InputError(f"expected key=value, such as train.rounds=5, but got {shown}")
         value = parse_value(text)
         # A folder may well be called 2024 or 1e5.
         is_path = match_name(key, ["data.root"]) and not isinstance(value, str)
@@ -80,13 +84,21 @@ def read_config(
     config: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
     sweep_entries: Iterable[Entry] = (),
+    *,
+    is_new: bool = False,
 ) -> Config:
-    """Read a config file or a shipped config, apply the overrides, and check the result."""
+    """Read a config file or a shipped config, apply the overrides, and check the result.
+
+    For a run that `is_new`, the result also records which settings the user has `chosen`.
+    """
     path = find_config(config)
     document = read_toml(path)
     later = [*sweep_entries, *entries_of(overrides or {}, None)]
+    if len(later) > MAX_SETTINGS:
+        raise InputError(f"a run is given more than {MAX_SETTINGS:,} settings")
     if not document and not later:
         raise InputError(f"{path} holds no settings")
+    is_resolved = document.keys() >= {"format", *TABLES}  # as `Config.to_toml` writes it
     version = document.pop("format", CONFIG_FORMAT)
     if version != CONFIG_FORMAT:
         raise Entry("format", version, path).refused(
@@ -94,12 +106,30 @@ def read_config(
         )
     if "base" in document:
         raise InputError(f"{path} is a sweep, not a config; start it with `fl-lightning sweep`")
-    return _build(list(entries_of(document, path)), later)
+    built, given = _build(entries_of(document, path), later)
+    if not is_new:
+        return built
+    return built.with_chosen(_chosen(built, given, path if is_resolved else None))
+
+
+def _chosen(config: Config, given: Mapping[str, Entry], resolved: Path | None) -> Iterator[str]:
+    """Yield the keys that the user set, leaving out the defaults that a `resolved` file lists."""
+    files = {entry.file for entry in given.values() if entry.file}
+    shipped = {file for file in files if SHIPPED in file.resolve().parents}
+    for key, entry in given.items():
+        table, _, name = key.rpartition(".")
+        section = getattr(config, table) if table else config
+        value, default = getattr(section, name), type(section).model_fields[name].default
+        if key == "data.root":  # its default is relative, and is written out in full
+            value = Path(value.name)
+        is_listed_default = resolved is not None and entry.file == resolved and value == default
+        if not (entry.file in shipped or is_listed_default or value == "auto"):
+            yield key
 
 
 def config_from(document: Mapping[str, Any]) -> Config:
     """The inverse of `Config.to_dict`."""
-    return _build([], [entry for entry in entries_of(document, None) if entry.key != "format"])
+    return _build([], [entry for entry in entries_of(document, None) if entry.key != "format"])[0]
 
 
 def flatten(document: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,14 +137,30 @@ def flatten(document: Mapping[str, Any]) -> dict[str, Any]:
     return {entry.key: entry.value for entry in entries_of(document, None)}
 
 
-def entries_of(table: Mapping[str, Any], file: Path | None, prefix: str = "") -> Iterator[Entry]:
-    for key, value in table.items():
-        if isinstance(value, Mapping) and (file or f"{prefix}{key}" != "data.name"):
-            yield from entries_of(value, file, f"{prefix}{key}.")
-        else:
-            head, dot, rest = f"{prefix}{key}".partition(".")
-            head = match_name(head, [*Config.model_fields, "presets"]) or head
-            yield Entry(head + dot + rest, value, file)
+def entries_of(table: Mapping[str, Any], file: Path | None, prefix: str = "") -> list[Entry]:
+    """Return the values in nested tables, each under its dotted key."""
+    entries = list(islice(_walk(table, file, prefix), MAX_SETTINGS + 1))
+    if len(entries) > MAX_SETTINGS:
+        raise InputError(f"there are more than {MAX_SETTINGS:,} settings{entries[0].place}")
+    return entries
+
+
+def _walk(table: Mapping[str, Any], file: Path | None, prefix: str) -> Iterator[Entry]:
+    for name, value in table.items():
+        key = f"{prefix}{name}"
+        if len(key) > MAX_KEY_LENGTH or key.count(".") > MAX_DEPTH:
+            raise InputError(f"the key {shortened(key)}{Entry(key, value, file).place} is too long")
+        if isinstance(value, Mapping) and (file or key != "data.name"):
+            yield from _walk(value, file, f"{key}.")
+            continue
+        head, dot, rest = key.partition(".")
+        entry = Entry((match_name(head, _FIRST_WORDS) or head) + dot + rest, value, file)
+        if not file and isinstance(value, int | list | tuple) and not entry.is_object:
+            try:
+                require_printable(value)  # a file's values were checked as it was parsed
+            except ValueError as error:
+                raise InputError(f"{key}: {error}") from None
+        yield entry
 
 
 def _last(entries: list[Entry], key: str) -> Entry | None:
@@ -139,6 +185,8 @@ def _own(entries: list[Entry]) -> tuple[dict[str, str], dict[str, Any], Method |
     for table in OWN_TABLES:
         entry = _last(entries, f"{table}.name")
         if entry and (entry.is_object or is_reference(entry.value)):
+            if not (entry.is_object or is_possible_path(entry.value)):
+                raise entry.refused("must have the form module:object or file.py:object")
             try:
                 names[table], objects[table] = resolve(entry.value, entry.folder)
                 row = own_row(objects[table]) if table == "method" else row
@@ -157,7 +205,8 @@ def _preset(entries: list[Entry], method: str) -> Iterator[Entry]:
                 yield Entry(f"method.{key}", entry.value, entry.file)
 
 
-def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
+def _build(in_file: list[Entry], overrides: list[Entry]) -> tuple[Config, dict[str, Entry]]:
+    """Return the config, and for each setting that was given the entry that decided it."""
     files_method = _method_name(in_file, DEFAULT_METHOD)
     method = _method_name(overrides, files_method)
     dropped = ("presets.",) if method == files_method else ("presets.", "method.")
@@ -167,7 +216,7 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
     tables = {**TABLES, "method": row.settings}
     known = ["seed", *(f"{name}.{key}" for name, cls in tables.items() for key in cls.model_fields)]
 
-    given = {"data.root": Entry("data.root", "data")}
+    given: dict[str, Entry] = {}
     kept = (entry for entry in in_file if not entry.key.startswith(dropped))
     # An instance that is passed in overrides the file. One that the file names gives defaults.
     layers = (kept, fixed) if method.startswith(GIVEN) else (fixed, kept)
@@ -179,7 +228,8 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
         given[key] = entry
     values = {key: entry.value for key, entry in given.items()}
     values |= {f"{table}.name": name for table, name in names.items()}
-    values |= {"method.name": method, "data.root": _absolute(given["data.root"])}
+    root = given.get("data.root", Entry("data.root", "data"))
+    values |= {"method.name": method, "data.root": _absolute(root)}
 
     def validated(cls: type[S], prefix: str, **tables: Section) -> S:
         own = {key: values[prefix + key] for key in cls.model_fields if prefix + key in values}
@@ -200,7 +250,7 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
 
     try:
         built = {name: validated(cls, f"{name}.") for name, cls in tables.items()}
-        return validated(Config, "", **built).holding(objects, row).resolved()
+        return validated(Config, "", **built).holding(objects, row).resolved(), given
     except ConflictError as conflict:
         if conflict.key in given:
             raise given[conflict.key].refused(conflict.problem) from None
@@ -208,7 +258,7 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> Config:
 
 
 def _absolute(entry: Entry) -> Path:
-    if not isinstance(entry.value, str | os.PathLike) or "\0" in str(entry.value):
+    if not isinstance(entry.value, str | os.PathLike) or not is_possible_path(entry.value):
         raise entry.refused("must be a path, in quotes")
     return Path(os.path.realpath(entry.folder / os.path.expanduser(entry.value)))  # noqa: PTH111
 

@@ -2,12 +2,17 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
+from pydantic import field_validator
+
+from fl_lightning.errors import InputError
+from fl_lightning.machine import has_ray
 from fl_lightning.settings.fields import (
     ConflictError,
     Section,
     listed,
+    match_name,
     name_or_reference,
     one_of,
     ray_address,
@@ -164,16 +169,38 @@ class NetworkSettings(Section):
 
 class EngineSettings(Section):
     name: Annotated[str, one_of("ray", "local")] = "ray"
-    """Where clients run: on `ray` actors, or `local` in this process."""
+    """Where clients run: on `ray` actors, or `local` in this process. Where Ray is not
+    installed, the default is `local`."""
     workers: Annotated[int | Literal["auto"], whole(1, 1024, word="auto")] = "auto"
     """`ray` only: how many actors. `auto` fills the CPUs or GPUs, with one a client at most."""
     threads: Annotated[int, whole(1, 1024)] = 1
     """Torch threads in each process. Results repeat exactly at the same count."""
     device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
-    """`cpu`, `cuda`, or `auto` for a GPU where there is one."""
+    """`cpu`, `cuda`, or `auto` for a GPU where there is one. Apple's GPU (`mps`) is not used."""
     gpus_per_worker: Annotated[
         float | Literal["auto"], real(at_least=0, at_most=1, word="auto")
     ] = "auto"
     """`ray` only: a worker's share of a GPU, up to 1. `auto` shares out every visible GPU."""
     address: Annotated[str, ray_address()] = "local"
     """`ray` only: `local` starts a private Ray; `host:port` or `auto` joins a running cluster."""
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _is_not_apples_gpu(cls, device: Any) -> Any:
+        if match_name(device, ["mps", "mps:0"]):
+            raise ValueError("Apple's GPU is not used; on a Mac, give cpu or auto")
+        return device
+
+    def resolved(self) -> Self:
+        """Fall back on `local` where Ray is not installed and was not asked for."""
+        if "name" in self.model_fields_set or self.address != "local" or has_ray():
+            return self
+        return self.model_copy(update={"name": "local"})
+
+    def require_installed(self) -> None:
+        """Raise an InputError if these settings need Ray and it is not installed."""
+        if self.name == "ray" and not has_ray():
+            asked = "name = ray" if self.address == "local" else f"address = {self.address}"
+            raise InputError(
+                f"engine.{asked}: Ray is not installed; install it, or give engine.name=local"
+            )

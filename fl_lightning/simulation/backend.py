@@ -26,7 +26,9 @@ class Backend:
             for table in (resources, init_args):
                 for key in table.keys() & {"num_cpus", "num_gpus"}:
                     _require_amount(key, table[key])
-        except ValueError as error:
+            if not isinstance(init_args.get("object_store_memory") or 0, int | float):
+                raise ValueError("object_store_memory must be a number of bytes")
+        except (ValueError, RecursionError) as error:
             raise InputError(f"--backend-config: {error}") from None
         return cls(resources.get("num_cpus"), resources.get("num_gpus"), init_args)
 

@@ -14,8 +14,9 @@ from fl_lightning.deployment.run_config import read_job, vacant_folder
 from fl_lightning.engines.flower_private import SERVER_NODE_ID, act_as_server
 from fl_lightning.engines.ray_session import cluster_ray, local_ray
 from fl_lightning.errors import InputError, RunError
-from fl_lightning.machine import usable_cpus
+from fl_lightning.machine import has_ray, usable_cpus
 from fl_lightning.runs.signals import sigterm_as_interrupt
+from fl_lightning.settings.new_runs import review_new_runs
 from fl_lightning.simulation.backend import Backend
 from fl_lightning.simulation.project import Project
 
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 def run_app(project: Project, nodes: int, backend: Backend, run_id: int) -> None:
     """Raises RunError if the ServerApp does, or if all nodes failed the last message of a type."""
+    if not has_ray():
+        raise InputError(f"the app in {project.folder} needs Ray, which is not installed")
     with sigterm_as_interrupt(), _ray(backend):
         from fl_lightning.simulation.grid import AppGrid
 
@@ -66,7 +69,9 @@ def run_ours(project: Project, nodes: int, backend: Backend) -> None:
             f"--num-supernodes {nodes}, but data.clients = {config.data.clients}; change one, "
             f"as in --run-config 'set=\"data.clients={nodes}\"'"
         )
-    config = read_job(project.run_config, _engine_settings(backend, nodes), project.folder)
+    engine = _engine_settings(backend, nodes)
+    config = read_job(project.run_config, engine, project.folder, is_new=True)
+    review_new_runs([config])
     folder = vacant_folder(project.run_config, config)
     with show_progress() as observer:
         from fl_lightning.runs.runner import train

@@ -10,10 +10,11 @@ from fl_lightning.engines.ray_session import uses_cluster
 from fl_lightning.errors import InputError
 from fl_lightning.machine import available_memory
 from fl_lightning.models.devices import clients_device
-from fl_lightning.models.inspection import inspect_model
+from fl_lightning.models.inspection import check_model
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.footprint import PROCESS_BYTES, require_room
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.no_effect import own_optimizer_rule, warn_of_no_effect
 from fl_lightning.sweeps.folders import State, state_of
 from fl_lightning.sweeps.plan import Planned
 
@@ -40,6 +41,7 @@ def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Chec
             run = replace(run, config=run.config.model_copy(update={"engine": engine}))
         sharing.setdefault(repr((run.config.seed, run.config.data)), []).append(run)
 
+    with_own_optimizer = set()
     for alike in sharing.values():
         run = alike[0]
         try:
@@ -47,14 +49,16 @@ def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Chec
             fingerprint = federation.fingerprint()
             for run in alike:
                 is_done = state_of(out / run.name, run, fingerprint) == State.FINISHED
+                if not is_done and check_model(run.config, federation).has_own_optimizer:
+                    with_own_optimizer.add(run.config.model.name)
                 memory = 0 if is_done else _memory(run.config, federation, out / run.name)
                 yield Checked(run, fingerprint, memory)
         except InputError as error:
             raise InputError(f"{error} (run: {run.name})") from None
+    warn_of_no_effect([run.config for run in runs], [own_optimizer_rule(with_own_optimizer)])
 
 
 def _memory(config: Config, federation: Federation, path: Path) -> int:
-    inspect_model(config, federation)
     if config.engine.name == "local":
         clients_device(config.engine)
     elif not uses_cluster(config.engine):

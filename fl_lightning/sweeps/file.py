@@ -1,14 +1,16 @@
 """Reading a sweep file."""
 
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.fields import match_name
+from fl_lightning.settings.fields import match_name, shortened
 from fl_lightning.settings.files import find_config, find_sweep, read_toml, shipped_sweeps
 from fl_lightning.settings.reader import Entry, entries_of
 
@@ -54,7 +56,7 @@ def read_sweep(source: str | os.PathLike[str]) -> Sweep:
     for key, value in document.items():
         if (name := match_name(key, _TABLES)) is None:
             raise InputError(
-                f"unknown key {key} in {path}; a sweep has base and the tables "
+                f"unknown key {shortened(key)} in {path}; a sweep has base and the tables "
                 f"{', '.join(_TABLES)}, and settings for all its runs go under [set]"
             )
         tables[name] = _table(key, value, path)
@@ -66,7 +68,8 @@ def read_sweep(source: str | os.PathLike[str]) -> Sweep:
         tuple(entries_of(tables.get("set", {}), path)),
         _axes(tables.get("cases", {}), path),
         _grid(tables.get("grid", {}), path),
-        tables.get("report", {}),
+        # sweep.json keeps it, and JSON has no dates.
+        json.loads(json.dumps(tables.get("report", {}), default=str)),
         tables.get("published", {}),
     )
 
@@ -106,18 +109,25 @@ def _axes(table: Mapping[str, Any], path: Path) -> dict[str, tuple[Case, ...]]:
         tables = {"case": tables}
     if empty := [axis for axis, cases in tables.items() if not cases]:
         raise InputError(f"[cases.{empty[0]}] in {path} has no case")
+    find_base = cache(partial(_base, path=path))  # many cases may name the same one
     return {
-        axis: tuple(_case(axis, label, settings, path) for label, settings in cases.items())
+        axis: tuple(
+            _case(axis, label, settings, path, find_base) for label, settings in cases.items()
+        )
         for axis, cases in tables.items()
     }
 
 
-def _case(axis: str, label: str, settings: Any, path: Path) -> Case:
+def _case(
+    axis: str, label: str, settings: Any, path: Path, find_base: Callable[[str], Path]
+) -> Case:
     if not (isinstance(settings, dict) and label.strip()):
         raise Entry(f"cases.{axis}.{label}", settings, path).refused(
             'a case is a label and a table of settings, such as Skewed = { "data.alpha" = 0.1 }'
         )
-    base = _base(settings.pop("base"), path) if "base" in settings else None
+    base = settings.pop("base", None)
+    if base is not None:
+        base = find_base(base) if isinstance(base, str) else _base(base, path)
     if not isinstance(alone := settings.pop("alone", False), bool):
         raise Entry("alone", alone, path).refused("must be true or false")
     return Case(label, tuple(entries_of(settings, path)), base, alone)

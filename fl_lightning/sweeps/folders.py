@@ -6,8 +6,10 @@ from enum import StrEnum
 from pathlib import Path
 
 from fl_lightning.errors import InputError
+from fl_lightning.runs.checkpoint_files import newest_checkpoint
+from fl_lightning.runs.deciding_settings import deciding_settings
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.reopening import deciding_settings
+from fl_lightning.runs.integrity import has_readable_metrics, is_summary_damaged, trusted_summary
 from fl_lightning.sweeps.plan import Planned
 
 SUPERSEDED = ".superseded"
@@ -18,7 +20,7 @@ class State(StrEnum):
     STOPPED = "stopped"
     FINISHED = "finished"
     CHANGED = "changed"
-    """The folder holds a run of other settings, code or data, or one that cannot be read."""
+    """The folder holds a run of other settings, code or data, or one damaged beyond repair."""
 
 
 def require_usable(out: Path) -> None:
@@ -34,17 +36,24 @@ def state_of(path: Path, run: Planned, data_fingerprint: str | None = None) -> S
         return State.NEW
     try:
         folder = RunFolder.existing(path)
-        summary, stored = folder.read_summary(), folder.stored_config()
-        if data_fingerprint:
-            folder.require_same_data(data_fingerprint)
+        summary = trusted_summary(folder)
+        stored = summary.get("config") or folder.stored_config()
+        is_damaged = is_summary_damaged(folder)
     except InputError:
         return State.CHANGED
-    is_same = deciding_settings(stored) == deciding_settings(run.config.to_dict())
-    if not is_same or summary.get("code_fingerprints", {}) != run.code:
+    if (
+        deciding_settings(stored) != deciding_settings(run.config.to_dict())
+        or summary.get("code_fingerprints", {}) != run.code
+        or (data_fingerprint and summary.get("data_fingerprint") not in (data_fingerprint, None))
+    ):
         return State.CHANGED
+    if is_damaged:
+        return State.STOPPED if summary else State.CHANGED
     if summary.get("status") != "finished":
         return State.STOPPED
-    return State.FINISHED if (path / "metrics.csv").is_file() else State.CHANGED
+    if has_readable_metrics(folder):
+        return State.FINISHED
+    return State.STOPPED if newest_checkpoint(path) else State.CHANGED
 
 
 def make_way(path: Path, run: Planned, data_fingerprint: str) -> Path:

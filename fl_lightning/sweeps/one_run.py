@@ -11,7 +11,9 @@ from fl_lightning.engines.ray_actors import RayEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import RunError
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.layout import DamagedError
 from fl_lightning.runs.observer import Observer
+from fl_lightning.runs.restoration import restore
 from fl_lightning.runs.runner import open_engine, train
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.imports import describe
@@ -62,7 +64,12 @@ def complete(
     if not RunFolder(path).config_path.exists():
         train(config, RunFolder(path), observer, opener=ray.open)
     with (folder := RunFolder.existing(path)).locked():
-        if folder.read_summary().get("status") != "finished":
+        try:
+            is_finished = restore(folder, config)
+        except DamagedError as error:  # only a model is lost, and the run's figures stand
+            log.warning("%s", error)
+            return
+        if not is_finished:
             train(config, folder, observer, opener=ray.open)
         try:
             evaluate(folder, config, config.engine.threads)

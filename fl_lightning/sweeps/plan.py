@@ -7,15 +7,16 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.fields import as_text, match_name
-from fl_lightning.settings.files import parse_value
+from fl_lightning.settings.fields import as_text, match_name, normalised, shortened
 from fl_lightning.settings.imports import is_reference, short_name
 from fl_lightning.settings.own import code_fingerprints
-from fl_lightning.settings.reader import Entry, flatten, read_config
+from fl_lightning.settings.reader import Entry, entries_of, flatten, read_config
+from fl_lightning.settings.toml import parse_value
 from fl_lightning.sweeps.file import Case, Sweep
 
 MOST_RUNS = 100_000
@@ -36,9 +37,6 @@ def plan(sweep: Sweep, overrides: Mapping[str, Any]) -> list[Planned]:
     """Return every run, seed by seed, so that a sweep cut short has a whole table."""
     grid, overrides = _pinned(sweep, overrides)
     seeds = grid.pop(match_name("seed", grid) or "", None)
-    count = math.prod(map(len, [*sweep.cases.values(), *grid.values(), seeds or [0]]))
-    if count > MOST_RUNS:
-        raise InputError(f"{sweep.path} makes {count:,} runs; the limit is {MOST_RUNS:,}")
     return _named_apart(
         [
             _planned(sweep, cases, point, seed, overrides)
@@ -62,32 +60,49 @@ def _pinned(
     sweep: Sweep, overrides: Mapping[str, Any]
 ) -> tuple[dict[str, list[Entry]], dict[str, Any]]:
     """Let an override of a grid's key replace its values. Return the grid and the others."""
-    grid = {key: [Entry(key, v, sweep.path) for v in values] for key, values in sweep.grid.items()}
-    owners = {e.key: axis for axis, cases in sweep.cases.items() for c in cases for e in c.entries}
+    entries_of(overrides, None)  # refuses what is too large to go on with
+    grid: dict[str, tuple[list[Any], Path | None]]
+    grid = {key: (values, sweep.path) for key, values in sweep.grid.items()}
+    owners = {
+        normalised(entry.key): axis
+        for axis, cases in sweep.cases.items()
+        for case in cases
+        for entry in case.entries
+    }
     for key in [*grid, *overrides]:
-        if clash := match_name(key, owners):
+        if (axis := owners.get(normalised(key))) is not None:
             raise InputError(
-                f"{key} is set by [cases.{owners[clash]}] in {sweep.path}, whose labels would no "
+                f"{key} is set by [cases.{axis}] in {sweep.path}, whose labels would no "
                 "longer be true; change it there"
             )
     others = {}
     for key, value in overrides.items():
         if own := match_name(key, grid):
-            grid[own] = [Entry(own, each) for each in _several(value, sweep.grid[own])]
+            grid[own] = _several(value, sweep.grid[own]), None
         else:
             others[key] = value
-    for entries in grid.values():
+    _require_few_runs(sweep, [values for values, _ in grid.values()])
+    axes = {key: [Entry(key, v, file) for v in values] for key, (values, file) in grid.items()}
+    for entries in axes.values():
         texts = Counter(as_text(entry.value) for entry in entries)
         if twice := [entry for entry in entries if texts[as_text(entry.value)] > 1]:
             raise twice[0].refused("the grid has this value twice")
-    return grid, others
+    return axes, others
+
+
+def _require_few_runs(sweep: Sweep, grid: list[list[Any]]) -> None:
+    count = math.prod(map(len, [*sweep.cases.values(), *grid]))
+    if count > MOST_RUNS:
+        shown = f"{count:,}" if count < 10**15 else "too many"
+        raise InputError(f"{sweep.path} makes {shown} runs; the limit is {MOST_RUNS:,}")
 
 
 def _several(value: Any, old: list[Any]) -> list[Any]:
     """Return the values that an override means. Where the old ones are lists, one list is one."""
     of_lists = any(isinstance(each, list) for each in old)
     if isinstance(value, str) and not of_lists:  # a shell user's 3,4
-        return [parse_value(each.strip()) for each in value.strip("[]").split(",")]
+        texts = value.strip("[]").split(",", MOST_RUNS)  # any more are refused all the same
+        return [parse_value(each.strip()) for each in texts]
     is_several = value and isinstance(value, list) and isinstance(value[0], list) >= of_lists
     return value if is_several else [value]
 
@@ -110,10 +125,11 @@ def _planned(
     entries = [*sweep.common, *(e for case in cases.values() for e in case.entries), *point, *seed]
     labels = {axis: case.label for axis, case in cases.items()}
     try:
-        config = read_config(base, overrides, entries)
+        config = read_config(base, overrides, entries, is_new=True)
     except InputError as error:
         where = [*labels.values(), *(f"{e.key}={as_text(e.value)}" for e in point)]
-        raise InputError(f"{error} (run: {', '.join(where)})" if where else str(error)) from None
+        shown = shortened(", ".join(where), 200)
+        raise InputError(f"{error} (run: {shown})" if where else str(error)) from None
 
     words, known = list(labels.values()), flatten(config.to_dict())
     for entry in point:

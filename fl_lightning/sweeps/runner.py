@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fl_lightning.errors import InputError
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.restoration import can_restore_something
 from fl_lightning.sweeps.checks import Checked, check, gpu_count, runs_at_a_time
 from fl_lightning.sweeps.folders import State, make_way, state_of
 from fl_lightning.sweeps.observer import SweepObserver
@@ -56,7 +57,12 @@ def _needs_work(path: Path, checked: Checked) -> bool:
         aside = make_way(path, run, fingerprint)
         back = ", and an earlier one that fits is back" * path.exists()
         log.info("%s: settings, code or data differ; the old run is %s%s", run.name, aside, back)
-    return state_of(path, run, fingerprint) != State.FINISHED or not RunFolder(path).read_measures()
+    folder = RunFolder(path)
+    return (
+        state_of(path, run, fingerprint) != State.FINISHED
+        or not folder.read_measures()
+        or can_restore_something(folder, run.config)
+    )
 
 
 def _run_batch(

@@ -1,9 +1,10 @@
 import json
-from pathlib import Path
+import shutil
 
 import pytest
 
 from tests.jobs import small_run
+from tests.runs.stored import AGES, change, original, stored_run, zeroed
 
 
 def test_it_reproduces_the_last_round(cli):
@@ -17,7 +18,7 @@ def test_it_reproduces_the_last_round(cli):
 
 
 @pytest.mark.parametrize(
-    ("file", "change", "cause"),
+    ("file", "edit", "cause"),
     [
         ("config.toml", None, "a is not a run folder"),
         ("model.safetensors", None, "cannot read a/model.safetensors"),
@@ -28,13 +29,38 @@ def test_it_reproduces_the_last_round(cli):
         ("model.safetensors", lambda data: data.replace(b"block1", b"blockA"), "not the model"),
     ],
 )
-def test_a_folder_that_cannot_be_evaluated_says_why(cli, file, change, cause):
-    small_run({"train.rounds": 1}, out="a")
-    path = Path("a", file)
-    path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+def test_a_folder_that_cannot_be_evaluated_says_why(cli, file, edit, cause):
+    change(stored_run() / file, edit)
     status, _, errors = cli("evaluate", "a")
     assert status == 2
     assert cause in errors
+
+
+@pytest.mark.parametrize("age", AGES)
+@pytest.mark.parametrize("job", ["whole", "split"])
+def test_a_model_that_ends_in_zeros_is_refused(cli, age, job):
+    folder = stored_run(age, job)
+    assert cli("evaluate", "a")[0] == 0
+    (folder / "measures.json").unlink()
+    change(folder / "model.safetensors", zeroed)
+    status, _, errors = cli("evaluate", "a")
+    assert status == 2
+    assert "a/model.safetensors is damaged" in errors
+    assert "`fl-lightning resume a` restores it" in errors
+    assert not (folder / "measures.json").exists()
+
+
+@pytest.mark.parametrize("age", AGES[:2])
+def test_a_model_of_another_width_is_refused(cli, age):
+    shutil.copy(stored_run(age, "split") / "model.safetensors", "a/model_width_1.safetensors")
+    assert "a/model_width_1.safetensors is damaged" in cli("evaluate", "a")[2]
+
+
+def test_a_run_from_a_gpu_is_evaluated_where_there_is_none(cli, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    change(stored_run() / "config.toml", lambda data: data.replace(b'"cpu"', b'"cuda"'))
+    measures = json.loads(cli("evaluate", "a", "--json")[1])
+    assert measures["accuracy"] == original().accuracy
 
 
 def test_a_split_run_is_evaluated_through_each_width(cli):

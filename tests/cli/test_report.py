@@ -1,10 +1,16 @@
 import csv
+import json
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pytest
+
+from fl_lightning.reports.class_plot import class_counts
+from fl_lightning.reports.runs import find_runs
 from tests.jobs import REPOSITORY, small_run
 from tests.reports.made_up import label, made_up
+from tests.runs.stored import change, stored_run, zeroed
 
 NAMES = ["=1+1", "<script>a</script> & b_c", r"$\nothing{ | 50%"]
 
@@ -72,6 +78,50 @@ def test_runs_of_the_first_format_are_reported(cli):
     statuses = [row["Status"] for row in read_csv("old/report/runs.csv")]
     assert len(statuses) == len(list(Path("old").glob("*/config.toml")))
     assert not any(status.startswith("damaged") for status in statuses)
+
+
+def test_a_run_in_which_no_client_replied_has_no_saving(cli):
+    job = {"method.name": "thrift", "network.dropout": 1, "train.rounds": 1}
+    folder = small_run(job, out="a").folder
+    (folder / "record.json").unlink()
+    change(folder / "summary.json", lambda data: data.replace(b'"saving": null', b'"saving": 192'))
+    assert "saving     none, since no client ever replied" in cli("resume", "a")[1]
+    assert cli("report", "a")[0] == 0
+    assert read_csv("a/report/table.csv")[0]["Saving (×)"] == ""
+
+
+def test_measures_of_a_damaged_model_are_neither_shown_nor_taken(cli, monkeypatch):
+    monkeypatch.setattr("fl_lightning.reports.writing.plots", lambda _: [])
+    folder = stored_run("released")
+    change(folder / "model.safetensors", zeroed)
+    measures = {"format": 1, "rounds": 4, "measures": {"loss": 9, "lipschitz": 7}}
+    (folder / "measures.json").write_text(json.dumps(measures))
+    _, out, errors = cli("report", "a", "--evaluate")
+    assert "Lipschitz" not in out
+    assert "a/model.safetensors is damaged" in errors
+
+
+@pytest.mark.parametrize(
+    ("text", "is_whole"),
+    [
+        ("client,group,examples,cat,dog\n0,1,3,1,2\n1,1,1007,1003,4\n", True),
+        ("dog;notes;cat;examples;client\r\n4;big;1.003;1.007;1\r\n\r\n2;;1;3;0\r\n", True),
+        ("client,group,examples,cat,dog\n0,1,3,1003,2\n1,1,1007,1,4\n", False),
+        ("client,group,examples,cat,dog\n1,1,1007,1003,4\n", False),
+        ("client,group,examples,cat\n0,1,3,1\n1,1,1007,1003\n", False),
+    ],
+)
+def test_clients_are_plotted_right_or_not_at_all(text, is_whole, caplog):
+    folder = made_up("a", [0.5], {"data.clients": 2})
+    task = b'{"task": {"classes": ["cat", "dog"]},'
+    change(folder / "summary.json", lambda data: task + data[1:])
+    (folder / "clients.csv").write_bytes(text.encode("utf-16"))
+    found = class_counts(find_runs([folder])[0][0])
+    if is_whole:
+        assert (found[0], found[1].tolist()) == (["cat", "dog"], [[1, 2], [1003, 4]])
+    else:
+        assert found is None
+        assert "clients.csv is not plotted" in caplog.text
 
 
 def test_what_is_not_a_run_is_named_and_nothing_is_overwritten(cli):

@@ -1,9 +1,13 @@
 """Each data set's own file layout, written here at a small size."""
 
 import gzip
+import hashlib
+import http.client
+import io
 import os
 import pickle
 import struct
+import tarfile
 import urllib.error
 
 import numpy as np
@@ -123,3 +127,77 @@ def test_mnists_files_under_fashions_name_get_a_warning(tmp_path, caplog):
     assert not caplog.text
     read_published("fashion-mnist", tmp_path)
     assert "are those of mnist" in caplog.text
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """Have torchvision fetch small files of all three layouts; return their bytes by name."""
+    origin, datasets = tmp_path / "origin", torchvision.datasets
+    write_idx(origin, ".gz", gzip.compress)
+    for split in ("train", "test"):
+        savemat(origin / f"{split}_32x32.mat", {"X": IMAGES.transpose(1, 2, 3, 0), "y": LABELS})
+    write_cifar(origin / "cifar-100-python", ["train", "test"], "fine_labels")
+    with tarfile.open(origin / "cifar-100-python.tar.gz", "w:gz") as archive:
+        archive.add(origin / "cifar-100-python", "cifar-100-python")
+    files = {path.name: path.read_bytes() for path in origin.rglob("*") if path.is_file()}
+    md5 = {name: hashlib.md5(data).hexdigest() for name, data in files.items()}
+
+    resources = [(name, md5[name]) for name, _ in datasets.MNIST.resources]
+    monkeypatch.setattr(datasets.MNIST, "resources", resources)
+    splits = {
+        s: [url, name, md5.get(name)] for s, (url, name, _) in datasets.SVHN.split_list.items()
+    }
+    monkeypatch.setattr(datasets.SVHN, "split_list", splits)
+    monkeypatch.setattr(datasets.CIFAR100, "tgz_md5", md5["cifar-100-python.tar.gz"])
+    for split in ("train", "test"):
+        monkeypatch.setattr(datasets.CIFAR100, f"{split}_list", [[split, md5[split]]])
+    monkeypatch.setattr(datasets.CIFAR100, "_load_meta", lambda self: None)
+
+    def respond(request):
+        data = files[request.full_url.rpartition("/")[2]]
+        if isinstance(data, Exception):
+            raise data
+        response = io.BytesIO(data)
+        response.url, response.length = request.full_url, len(data)
+        return response
+
+    monkeypatch.setattr("urllib.request.urlopen", respond)
+    return files
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("name", "cut", "not_reached"),
+    [
+        ("svhn", "test_32x32.mat", None),
+        ("mnist", "MNIST/raw/t10k-labels-idx1-ubyte", None),
+        ("mnist", "MNIST/raw/t10k-labels-idx1-ubyte.gz", "MNIST/raw/t10k-labels-idx1-ubyte"),
+        ("cifar100", "cifar-100-python/test", None),
+    ],
+)
+def test_an_interrupted_download_heals_and_loses_nothing(
+    name, cut, not_reached, served, tmp_path, caplog
+):
+    root = tmp_path / "data"
+    whole = read_published(name, root)
+    (root / cut).write_bytes(part := (root / cut).read_bytes()[:10])
+    if not_reached:
+        (root / not_reached).unlink()
+    del served["train_32x32.mat"]  # what is whole is not fetched again
+    assert_holds(read_published(name, root).test, whole.test.inputs)
+    assert [path.read_bytes() for path in root.glob("unreadable-*/*")] == [part]
+    assert f"fetching {name} again" in caplog.text
+
+
+@pytest.mark.parametrize("failure", [http.client.BadStatusLine("garbled"), EOFError("garbled")])
+def test_files_are_put_back_if_fetching_them_again_fails(failure, served, tmp_path):
+    (root := tmp_path / "data").mkdir()
+    savemat(root / "train_32x32.mat", {"X": IMAGES[:2].transpose(1, 2, 3, 0), "y": LABELS[:2]})
+    (root / "test_32x32.mat").write_bytes(b"cut short")
+    before, served["test_32x32.mat"] = contents(root), failure
+    with pytest.raises(InputError, match=r"cannot read .*test_32x32.mat.*again failed.*garbled"):
+        read_published("svhn", root)
+    assert contents(root) == before

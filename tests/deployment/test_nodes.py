@@ -218,3 +218,48 @@ def test_min_replies_holds_for_simulated_dropouts_too():
     ):
         small_run({"network.dropout": 0.9, "train.min_replies": 3}, out="a")
     assert fl_lightning.resume("a", {"train.min_replies": "auto"}).summary["rounds"] == 3
+
+
+class Refusing(Nodes):
+    """Does not take the messages for which `refuses(grid, message, batch)` is true."""
+
+    def __init__(self, job, refuses, gap=()):
+        super().__init__({"method.name": "fedavg"} | job)
+        self.refuses, self.gap = refuses, gap
+
+    def push_messages(self, messages):
+        for message in messages:
+            if self.refuses(self, message, messages):
+                yield from self.gap
+            else:
+                yield from super().push_messages([message])
+
+
+@pytest.mark.parametrize("gap", [(), [None], [""]], ids=["left out", "None", "empty"])
+@pytest.mark.parametrize("kind", ["query", "train"])
+def test_a_message_that_flower_does_not_take_is_sent_again_to_the_right_client(kind, gap):
+    tries = itertools.count()
+
+    def refuses(grid, message, _):
+        is_due = (message.metadata.message_type, grid.client_of(message)) == (kind, 1)
+        return is_due and next(tries) == 0
+
+    Refusing({}, refuses, gap).serve()
+    assert outcome("run") == outcome(small_run({"method.name": "fedavg"}).folder)
+
+
+def test_messages_that_are_too_large_together_go_one_at_a_time():
+    Refusing({}, lambda grid, message, batch: len(batch) > 1).serve()
+    assert outcome("run") == outcome(small_run({"method.name": "fedavg"}).folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "error", "message"),
+    [
+        ("query", fl_lightning.InputError, "takes no message for node"),
+        ("train", fl_lightning.RunError, "round 1: Flower's runtime took no message in 3 tries"),
+    ],
+)
+def test_a_runtime_that_takes_nothing_ends_the_run(kind, error, message):
+    with pytest.raises(error, match=message):
+        Refusing({}, lambda grid, sent, _: sent.metadata.message_type == kind).serve()

@@ -178,12 +178,57 @@ def test_a_finished_run_is_left_as_it_is_or_extended():
     assert walls == sorted(walls)
 
 
+@pytest.mark.parametrize(("stopped_in", "end"), [(4, 3), (6, 5), (6, 7)])
+def test_an_extension_can_be_taken_back_to_any_end_from_the_rounds_done(stopped_in, end):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    overrides = job(**{"train.evaluate_every": 2})
+    small_run(overrides | {"train.rounds": 3}, out="a")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        strike(patch.setattr, "round", stopped_in, interrupt)
+        fl_lightning.resume("a", {"train.rounds": 8000})
+    result = fl_lightning.resume("a", {"train.rounds": end})
+    expected = small_run(overrides | {"train.rounds": end}, out="b")
+    assert outcome("a") == outcome("b")
+    assert result.summary["config"] == expected.summary["config"]
+    assert result.accuracy == expected.accuracy
+    assert list(Path("a").glob("*.damaged")) == []
+
+    # The last checkpoint must have the new end too, since a damaged run is restored from it.
+    Path("a/record.json").unlink()
+    Path("a/metrics.csv").unlink()
+    assert fl_lightning.resume("a") == result
+
+
+def test_the_rounds_done_by_a_killed_run_are_those_of_its_checkpoint(stop):
+    stop(job())
+    summary = RunFolder(Path("stopped")).read_summary()
+    RunFolder(Path("stopped")).write_summary(summary | {"status": "running", "rounds": 0})
+    with pytest.raises(InputError, match="give at least 5"):
+        fl_lightning.resume("stopped", {"train.rounds": 4})
+
+
+def test_a_stopped_run_with_a_damaged_summary_and_sorted_metrics_resumes(stop):
+    stop(job())
+    Path("stopped/summary.json").write_bytes(bytes(100))
+    lines = Path("stopped/metrics.csv").read_text().splitlines(keepends=True)
+    Path("stopped/metrics.csv").write_text("".join(lines[::-1]))
+    assert_resumes_exactly(job(), after=5)
+    assert len(list(Path("stopped").glob("*.damaged"))) == 2
+
+
 @pytest.mark.parametrize(
     ("overrides", "change", "cause"),
     [
         (job(), {"train.lr": 0.5}, "train.lr = 0.5: the run has 0.1"),
         (job(), {"method.name": "fedavg"}, "method.name"),
-        (job(), {"train.rounds": 6}, "train.rounds = 6: the run has 7"),
+        (
+            job(),
+            {"train.rounds": 4},
+            "train.rounds = 4: the run has done 5 rounds; give at least 5",
+        ),
+        (job(**{"train.schedule": "cosine"}), {"train.rounds": 6}, "train.schedule is laid out"),
         (job(**{"train.schedule": "cosine"}), {"train.rounds": 9}, "train.schedule is laid out"),
         (job("dadaquant"), {"train.rounds": 40}, "method.phi is laid out"),
     ],

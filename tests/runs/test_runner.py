@@ -8,6 +8,7 @@ from fl_lightning import InputError, RunError
 from fl_lightning.data.examples import Task
 from fl_lightning.models.build import build_model
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.settings.methods import METHODS
 from tests.jobs import outcome, read_metrics, small_config, small_run
 
 COLUMNS = (
@@ -50,6 +51,16 @@ def test_simulated_time_is_the_slowest_clients():
     one_round = 2 * 0.030 + (2 * 704 * 4 + 8) * 8 / 2e6
     seconds = [row["simulated_seconds"] for row in result.metrics]
     assert seconds == pytest.approx([one_round, 2 * one_round, 3 * one_round])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_run_in_which_no_client_replies_saves_nothing(method, caplog):
+    job = {"method.name": method, "model.widths": [16, 8], "network.dropout": 1, "train.rounds": 2}
+    small_run(job, out="a")
+    summary = RunFolder.existing("a").read_summary()
+    assert summary["saving"] is None
+    assert summary.get("measured_reduction") is None
+    assert "no client ever replied" in caplog.text
 
 
 def test_a_run_is_never_overwritten():

@@ -176,3 +176,49 @@ def test_overrides_and_config_names_may_be_spelt_freely():
 def test_limits_are_stated(text, limit):
     with pytest.raises(InputError, match=limit):
         read(text)
+
+
+@pytest.mark.parametrize("word", ["José’s", "数据", "данные", "🚀", "a\xa0b"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_short_config_keeps_its_letters(word, encoding):
+    Path("job.toml").write_bytes(f'# coding: cp1252\ndata.root = "{word}"\n'.encode(encoding))
+    assert read_config("job.toml").data.root.name == word
+
+
+EXTREMES = {
+    "quotes": ("seed = " + '"\\' * 400_000, "is not valid TOML"),
+    "dotted key": ("a" + ".a" * 400_000 + " = 1", "is not valid TOML"),
+    "deep table": ("[" + "part." * 2000 + "a]\nb = 1", "more than 16 deep"),
+    "deep list": ("seed = " + "[" * 300 + "]" * 300, "more than 16 deep"),
+    "deeper list": ("seed = " + "[ " * 5000, "more than 16 deep"),
+    "deep inline table": ("seed = " + "{key.key = " * 300 + "1" + "}" * 300, "more than 16 deep"),
+    "many keys": ("".join(f"k{n}=1\n" for n in range(100_000)), "more than 30,000 keys"),
+    "many presets": ("".join(f"presets.topk.k{n}=1\n" for n in range(1001)), "1,000 settings"),
+    "long key": ("key" * 100_000 + " = 1", "in job.toml is too long"),
+    "long number": ("seed = 0x" + "f" * 10_000, "a number is too large"),
+    "long path": (f"data.root = '{'folder/' * 10_000}'", "must be a path"),
+    "long module": (f"model.name = '{'module.' * 10_000}a:b'", "must have the form"),
+    "date": ("seed = 2024-01-31", 'seed = "2024-01-31" in job.toml: must be a whole number'),
+    "mps": ("engine.device = 'MPS'", "Apple's GPU is not used"),
+}
+
+
+@pytest.mark.parametrize(("text", "message"), EXTREMES.values(), ids=EXTREMES)
+def test_an_extreme_config_is_refused_in_a_short_line(text, message):
+    with pytest.raises(InputError, match=message) as error:
+        read(text)
+    assert len(str(error.value)) < 300
+
+
+def test_punctuation_in_comments_and_strings_counts_towards_no_limit():
+    text = f"data.root = '{'part.' * 40}x'\n" + "# see train.lr = [the rate]\n\n" * 30_000
+    assert read(text).data.root.name == "part." * 40 + "x"
+
+
+def test_an_override_from_python_may_not_hold_itself():
+    table, values = {}, []
+    table["train"] = table
+    values += [values, values]
+    for overrides in (table, {"model.widths": values}, {"seed": 16**5000}):
+        with pytest.raises(InputError, match=r"too long|16 deep|too large"):
+            read_config("digits", overrides)

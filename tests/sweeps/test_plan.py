@@ -37,7 +37,7 @@ def test_cases_and_grid_are_crossed_seed_by_seed():
     ]
     assert (len(runs), runs[-1].labels) == (8, {"data": "Skewed", "train.lr": "0.01"})
     expected = {"seed": 1, "train.lr": 0.01, "data.partition": "dirichlet", "data.alpha": 0.1}
-    assert runs[-1].config == read_config("digits", expected)
+    assert runs[-1].config.to_dict() == read_config("digits", expected).to_dict()
 
 
 def test_an_override_replaces_a_grids_values_and_keeps_the_folder_names():
@@ -127,3 +127,22 @@ def test_a_seed_left_out_of_a_changed_sweep_is_outdated():
         return find_runs([Path("runs")])[0][-1].status.partition(":")[0]
 
     assert [status(1), status(2), status(1)] == ["finished", "outdated", "finished"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('base = "~\\u0000"', "no config can be named"),
+        ("base = 'digits'\n[grid]\n" + "".join(f"k{n} = [1, 2]\n" for n in range(900)), "too many"),
+    ],
+    ids=["null", "axes"],
+)
+def test_an_extreme_sweep_is_refused(text, message, tmp_path):
+    (tmp_path / "extreme.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        plan(read_sweep("extreme.toml"), {})
+
+
+def test_a_date_under_report_is_kept_as_text(tmp_path):
+    (tmp_path / "dated.toml").write_text("base = 'digits'\nreport.baseline = 2024-01-31")
+    assert read_sweep("dated.toml").report == {"baseline": "2024-01-31"}

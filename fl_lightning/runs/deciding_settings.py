@@ -1,0 +1,23 @@
+"""The settings that decide a run's result, as opposed to where and how fast it is trained."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fl_lightning.settings.imports import is_reference, short_name
+from fl_lightning.settings.reader import flatten
+
+_ADDED = {"train.precision": "float32"}
+"""Settings that the first runs do not have on record, and what they were then."""
+_CIRCUMSTANCES = ("format", "engine.", "data.root", "train.round_timeout", "train.min_replies")
+
+
+def deciding_settings(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that make a run what it is, by their dotted names.
+
+    A user's file may have moved. Its fingerprint tells whether it has also changed.
+    """
+    return {
+        key: ":" + short_name(value) if key.endswith(".name") and is_reference(value) else value
+        for key, value in (_ADDED | flatten(document)).items()
+        if not key.startswith(_CIRCUMSTANCES)
+    }

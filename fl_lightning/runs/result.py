@@ -1,0 +1,48 @@
+"""What a finished run returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fl_lightning.runs.observer import Row
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run."""
+
+    folder: Path
+    summary: Mapping[str, Any]
+    """The content of summary.json."""
+    metrics: Sequence[Row]
+    """The rows of metrics.csv as the run wrote them, with None for an empty cell."""
+
+    @property
+    def accuracy(self) -> float:
+        """The last round's test accuracy, from 0 to 1."""
+        return float(self.summary["accuracy"])
+
+    @property
+    def uplink_bytes(self) -> int:
+        return int(self.summary["uplink_bytes"])
+
+    @property
+    def downlink_bytes(self) -> int:
+        return int(self.summary["downlink_bytes"])
+
+    def __repr__(self) -> str:
+        return (
+            f"Result(folder={str(self.folder)!r}, accuracy={self.accuracy:.4f}, "
+            f"uplink_bytes={self.uplink_bytes}, downlink_bytes={self.downlink_bytes})"
+        )
+
+
+def without_empty_savings(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the summary, with None for each saving if no client ever replied.
+
+    Such a run has trained nothing, so whatever it did not send is no saving.
+    """
+    if summary.get("uplink_bytes") != 0:
+        return dict(summary)
+    return {**summary, **{key: None for key in ("saving", "measured_reduction") if key in summary}}

@@ -1,0 +1,119 @@
+"""The settings that have no effect on some jobs, and the warning for a user who chose one."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.split import HeteroSFLSettings, SplitSettings
+from fl_lightning.settings.whole_model import DAdaQuantSettings
+
+log = logging.getLogger(__name__)
+
+
+class Rule(NamedTuple):
+    """The settings in `keys` have no effect on a job for which `applies` is true."""
+
+    keys: tuple[str, ...]
+    applies: Callable[[Config], bool]
+    advice: str
+    """What would have an effect instead, or give these one."""
+
+
+def _method(kind: type, condition: Callable[[Any], bool]) -> Callable[[Config], bool]:
+    """Return a test for jobs whose method has this kind of settings, and meets the condition."""
+    return lambda job: isinstance(job.method, kind) and condition(job.method)
+
+
+_JOB_RULES = (
+    Rule(
+        ("train.server_lr",),
+        # A user's own method may read any setting.
+        lambda job: not (isinstance(job.method, SplitSettings) or _has_own_halves(job)),
+        "only a split method, such as method.name=sfl, trains on the server; clients use train.lr",
+    ),
+    Rule(
+        ("model.cut",),
+        lambda job: not isinstance(job.method, SplitSettings),
+        "only a split method, such as method.name=sfl, cuts the model",
+    ),
+    Rule(("model.widths",), lambda job: job.model.name != "cnn", "it needs model.name=cnn"),
+    Rule(
+        ("data.alpha",),
+        lambda job: job.data.partition == "iid",
+        "it needs data.partition=dirichlet or dirichlet-equal",
+    ),
+    Rule(("data.image_size",), lambda job: job.data.name != "folder", "it needs data.name=folder"),
+    Rule(
+        ("data.root",),
+        lambda job: job.data.name == "digits",
+        "digits reads no files; set data.name to what is there",
+    ),
+    Rule(
+        ("method.entropy",),
+        _method(
+            SplitSettings, lambda m: m.entropy and m.activation_bits == m.front_width() == "float32"
+        ),
+        "float32 messages have no codes; set method.activation_bits or method.front_bits",
+    ),
+    Rule(
+        ("method.count_floor",),
+        _method(SplitSettings, lambda m: m.tau == 0),
+        "it needs method.tau above 0",
+    ),
+    Rule(
+        ("method.alpha", "method.theta", "method.w2n"),
+        _method(HeteroSFLSettings, lambda m: len(m.widths()) == 1),
+        "it needs two different widths in method.channels",
+    ),
+    Rule(
+        ("method.theta",),
+        _method(HeteroSFLSettings, lambda m: m.alpha == 0),
+        "it needs method.alpha above 0",
+    ),
+    Rule(
+        ("method.psi", "method.phi"),
+        _method(DAdaQuantSettings, lambda m: m.min_bits == m.max_bits),
+        "it needs method.max_bits above method.min_bits",
+    ),
+)
+_RAY_KEYS = ("engine.workers", "engine.gpus_per_worker", "engine.address")
+ON_OUR_ENGINES = (
+    *_JOB_RULES,
+    Rule(
+        (*_RAY_KEYS, "train.round_timeout"),
+        lambda job: job.engine.name == "local",
+        "it needs engine.name=ray",
+    ),
+)
+ON_FLOWERS_RUNTIME = (
+    *_JOB_RULES,
+    Rule(_RAY_KEYS, lambda _: True, "Flower places the clients; it needs `fl-lightning run`"),
+)
+
+
+def _has_own_halves(job: Config) -> bool:
+    return not isinstance(job.row.strategy, str)
+
+
+def own_optimizer_rule(model_names: Collection[str]) -> Rule:
+    """Return the rule for these LightningModules. It is known only once a model has been built."""
+    return Rule(
+        ("train.lr", "train.momentum", "train.weight_decay"),
+        lambda job: job.model.name in model_names,
+        "the model makes its own optimizer; set it in configure_optimizers",
+    )
+
+
+def warn_of_no_effect(jobs: Sequence[Config], rules: Iterable[Rule]) -> None:
+    """Warn once of each setting that the user chose, if it has no effect on any job that has it."""
+    rules = list(rules)
+    for key in sorted({key for job in jobs for key in job.chosen}):
+        about_key = [rule for rule in rules if key in rule.keys]
+        advice = [
+            next((rule.advice for rule in about_key if rule.applies(job)), None)
+            for job in jobs
+            if key in job.chosen
+        ]
+        if all(advice):
+            log.warning("%s has no effect: %s", key, advice[0])

@@ -1,0 +1,57 @@
+"""Finished runs for tests to damage, as this release stores them and as earlier ones did."""
+
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+from tests.jobs import small_run
+
+AGES = ("new", "released", "released without checkpoints")
+JOBS = {
+    "whole": {"method.name": "fedavg", "train.rounds": 4, "network.dropout": 0.3},
+    "split": {"method.name": "heterosfl", "method.channels": [1, 4], "train.rounds": 2},
+}
+_ORIGINALS = tempfile.TemporaryDirectory(prefix="fl-stored-")
+
+
+@functools.cache
+def _trained(job):
+    return small_run(JOBS[job], out=Path(_ORIGINALS.name, job))
+
+
+def original(job="whole"):
+    """Return the job's result. It is trained once for all tests."""
+    return _trained(job)
+
+
+def stored_run(age="new", job="whole"):
+    """Copy the job's folder to `a`. Release 0.2.0 wrote the same files, except for the record."""
+    folder = Path(shutil.copytree(original(job).folder, "a"))
+    if age != "new":
+        (folder / "record.json").unlink()
+    if age == "released without checkpoints":
+        shutil.rmtree(folder / "checkpoint")
+    return folder
+
+
+def contents(folder="a"):
+    return {path.name: path.read_bytes() for path in Path(folder).rglob("[!.]*.*")}
+
+
+def change(path, edit):
+    """Pass a file's bytes through `edit`, or delete the file if that is None."""
+    if edit is None:
+        path.unlink()
+        return
+    before = path.read_bytes()
+    assert edit(before) != before
+    path.write_bytes(edit(before))
+
+
+def cut(data):
+    return data[:-60]
+
+
+def zeroed(data):
+    return data[:-300] + bytes(300)
