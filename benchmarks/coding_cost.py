@@ -15,9 +15,9 @@ import torch
 
 from fl_lightning.data.federation import load_federation
 from fl_lightning.engines.worker import Job
-from fl_lightning.runs.loop import Training
-from fl_lightning.runs.runner import open_engine
 from fl_lightning.settings.reader import parse_overrides, read_config
+from fl_lightning.training.loop import Training
+from fl_lightning.training.runner import open_engine
 
 
 def main() -> None:

@@ -20,8 +20,8 @@ import psutil
 from speed.jobs import write_images
 
 from fl_lightning.data.federation import load_federation
-from fl_lightning.runs.footprint import estimate
 from fl_lightning.settings.reader import parse_overrides, read_config
+from fl_lightning.training.footprint import estimate
 
 
 def watch(arguments: list[str], out: Path, interval: float = 0.2) -> Iterator[int]:

@@ -72,9 +72,13 @@ class FedBiFClient(WholeModelClient):
 
         if self.settings.virtual == "inherit":
             for i in active:
-                state.stow(f"bit{i}", {name: bits.magnitudes(i) for name, bits in trained.items()})
+                state.spill_to_disk(
+                    f"bit{i}", {name: bits.magnitudes(i) for name, bits in trained.items()}
+                )
         if entropy:
-            state.stow("codes", {name: coded.codes.cpu() for name, coded in received.items()})
+            state.spill_to_disk(
+                "codes", {name: coded.codes.cpu() for name, coded in received.items()}
+            )
         for name, bits in trained.items():
             before = received[name].field(active) if entropy else None
             reply[f"codes/{name}"] = write_codes(bits.bits(), len(active), entropy, before)

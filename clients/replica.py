@@ -44,7 +44,7 @@ class ReplicaClient(WholeModelClient):
             for difference in unchain(payload):
                 weights = self.apply(weights, version, difference, shard.client)
                 version += 1
-        state.stow("model", {"version": version, "weights": weights})
+        state.spill_to_disk("model", {"version": version, "weights": weights})
         return self.upload(weights, version, round_, shard, state)
 
     def _held(self, version: int, payload: Payload, shard: Shard, state: ClientState) -> Tensors:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from fl_lightning.data.batches import Batches, Shard
 from fl_lightning.data.items import inputs_of, label_key
+from fl_lightning.models.custom import in_training
 from fl_lightning.models.optimizer import Sgd
-from fl_lightning.models.own import in_training
 from fl_lightning.models.split import halves, narrowed, width_last
 from fl_lightning.models.tensors import assign, tensors_of, trained_names
 from fl_lightning.settings.config import Config

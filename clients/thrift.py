@@ -35,5 +35,5 @@ class ThriftClient(ReplicaClient):
         # With the version in the key, the server cannot read a change to the wrong model.
         error, key = state.get("error") or {}, shard.draw("uplink", round_, version).key
         reply["codes"], decoded = self.up.encode(change, received, error, key)
-        state.stow("error", new_error(error, change, decoded))
+        state.spill_to_disk("error", new_error(error, change, decoded))
         return reply

@@ -54,5 +54,5 @@ class UpdateClient(WholeModelClient):
                 raise TypeError(f"a codec's encode must return bytes, not {type(data).__name__}")
             reply[f"codes/{name}"] = data
         if feedback:
-            state.stow("residuals", residuals)
+            state.spill_to_disk("residuals", residuals)
         return reply | write_plain(self.tensors, self.plain)

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from fl_lightning.data.batches import Batches, Shard
 from fl_lightning.data.items import classify
+from fl_lightning.models.custom import lightning_package
 from fl_lightning.models.devices import at_precision
 from fl_lightning.models.optimizer import Sgd
-from fl_lightning.models.own import lightning_package
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.wire.payload import Payload, Tensors, encode_count, encode_number
 
 from .base import Client, require_finite
+from .custom_training import fit_own
 from .lightning_setup import fit, trainer_on
-from .own_training import fit_own
 from .virtual_bits import VirtualBits
 
 STEPS_A_CALL = 64

@@ -7,13 +7,13 @@ from typing import Any
 
 from fl_lightning.errors import InputError
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.loggers import Loggers
 from fl_lightning.runs.observer import Observer
-from fl_lightning.runs.reopening import reopen_config
-from fl_lightning.runs.restoration import restore
 from fl_lightning.runs.result import Result
 from fl_lightning.settings.new_runs import read_new_config
 from fl_lightning.settings.reader import DEFAULT_CONFIG
+from fl_lightning.training.loggers import Loggers
+from fl_lightning.training.reopening import reopen_config
+from fl_lightning.training.restoration import restore
 
 
 def run(
@@ -46,7 +46,7 @@ def run(
     resolved = read_new_config(config, overrides)
     folder, listeners = RunFolder.vacant(out, Path(config).stem, resolved), Loggers(loggers)
 
-    from fl_lightning.runs.runner import train
+    from fl_lightning.training.runner import train
 
     return train(resolved, folder, Observer(), loggers=listeners)
 
@@ -91,6 +91,6 @@ def resume_observed(
             raise InputError(f"the run in {path} cannot go on: Flower's nodes held its clients")
         config.engine.require_installed()
 
-        from fl_lightning.runs.runner import train
+        from fl_lightning.training.runner import train
 
         return train(config, folder, observer, loggers=loggers)

@@ -2,9 +2,9 @@
 
 from flwr.serverapp import ServerApp
 
-from fl_lightning.deployment.node import node_for
-from fl_lightning.deployment.server import serve
 from fl_lightning.engines.node import client_app
+from fl_lightning.flower.deployment.node import node_for
+from fl_lightning.flower.deployment.server import serve
 
 server = ServerApp()
 server.main()(serve)

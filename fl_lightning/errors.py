@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run started and could not finish. The command exits with 1."""
+
+
+class WorkerLostError(RunError):
+    """A worker died or hung, and the state of its clients is gone."""

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fl_lightning.settings.imports import import_object
+from fl_lightning.plugins.loading import import_object
 
 if TYPE_CHECKING:
     from clients.custom import CustomClient as Client
-    from fl_lightning.compression.mod import CompressionMod
-    from fl_lightning.compression.strategy import CompressedStrategy
+    from fl_lightning.flower.compression.mod import CompressionMod
+    from fl_lightning.flower.compression.strategy import CompressedStrategy
     from fl_lightning.wire.codecs import Codec
     from fl_lightning.wire.packing import pack, unpack
     from fl_lightning.wire.payload import read_plain, write_plain
@@ -29,15 +29,15 @@ __all__ = [
 
 _HOMES = {
     "Client": "clients.custom:CustomClient",
-    "Codec": "fl_lightning.wire.codecs:Codec",
-    "CompressedStrategy": "fl_lightning.compression.strategy:CompressedStrategy",
-    "CompressionMod": "fl_lightning.compression.mod:CompressionMod",
+    "Codec": "wire.codecs:Codec",
+    "CompressedStrategy": "flower.compression.strategy:CompressedStrategy",
+    "CompressionMod": "flower.compression.mod:CompressionMod",
     "Strategy": "strategies.base:FederatedStrategy",
     "average_replies": "strategies.averaging:average_replies",
-    "pack": "fl_lightning.wire.packing:pack",
-    "read_plain": "fl_lightning.wire.payload:read_plain",
-    "unpack": "fl_lightning.wire.packing:unpack",
-    "write_plain": "fl_lightning.wire.payload:write_plain",
+    "pack": "wire.packing:pack",
+    "read_plain": "wire.payload:read_plain",
+    "unpack": "wire.packing:unpack",
+    "write_plain": "wire.payload:write_plain",
 }
 
 

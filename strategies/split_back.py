@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from fl_lightning.data.batches import row_major
 from fl_lightning.models.build import place
+from fl_lightning.models.custom import in_training
 from fl_lightning.models.devices import at_precision, own_device
 from fl_lightning.models.optimizer import Sgd
-from fl_lightning.models.own import in_training
 from fl_lightning.models.split import with_own_norms
 from fl_lightning.models.tensors import tensors_of
 from fl_lightning.settings.config import Config

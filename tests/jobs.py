@@ -11,9 +11,9 @@ import pytest
 import fl_lightning
 from fl_lightning.data.federation import load_federation
 from fl_lightning.engines.worker import Job
-from fl_lightning.runs.loop import Training
-from fl_lightning.runs.runner import open_engine
 from fl_lightning.settings.reader import read_config
+from fl_lightning.training.loop import Training
+from fl_lightning.training.runner import open_engine
 
 REPOSITORY = Path(__file__).parents[1]
 COMMAND = str(Path(sys.executable).with_name("fl-lightning"))

@@ -11,14 +11,14 @@ import pytest
 
 import fl_lightning
 from fl_lightning.engines.base import Engine
-from fl_lightning.runs.checkpoints import Checkpoints
-from fl_lightning.runs.meter import Meter
+from fl_lightning.training.checkpoints import Checkpoints
+from fl_lightning.training.meter import Meter
 from tests.jobs import small_run
 
 # Forked from a server that has imported torch, so that a process starts in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["tests.processes", *(f"fl_lightning._halves.clients.{name}" for name in ("fedbif", "split"))]
+    ["tests.processes", *(f"fl_lightning.clients.{name}" for name in ("fedbif", "split"))]
 )
 
 
@@ -83,7 +83,9 @@ def locked_out():
 def worker_process(engine, worker):
     import ray
 
-    pid = ray.get(engine._actors[worker].__ray_call__.remote(lambda _: __import__("os").getpid()))
+    pid = ray.get(
+        engine._pool.actors[worker].__ray_call__.remote(lambda _: __import__("os").getpid())
+    )
     return psutil.Process(pid)
 
 

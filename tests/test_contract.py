@@ -8,8 +8,8 @@ import torch
 from flwr.serverapp.strategy import Strategy
 
 from fl_lightning.models.tensors import all_finite
-from fl_lightning.runs.loop import Training
 from fl_lightning.settings.methods import METHODS
+from fl_lightning.training.loop import Training
 from fl_lightning.wire.state import ClientState
 from fl_lightning.wire.trees import dump_tree, load_tree
 from tests.jobs import finish, record_payloads, small_job, small_training

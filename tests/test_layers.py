@@ -72,5 +72,5 @@ def test_compressing_an_app_loads_neither_ray_nor_lightning():
         "from flwr.serverapp.strategy import FedAvg\n"
         "CompressionMod(), CompressedStrategy(FedAvg(), 'topk')"
     )
-    assert "fl_lightning.compression.channel" in loaded
+    assert "fl_lightning.flower.compression.channel" in loaded
     assert {"ray", "lightning", "pytorch_lightning", "strategies", "clients"}.isdisjoint(loaded)

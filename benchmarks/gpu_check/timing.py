@@ -18,13 +18,13 @@ from benchmarks.speed.jobs import write_images
 from fl_lightning.data.federation import load_federation
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.worker import Job
-from fl_lightning.runs.loop import Training
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.files import shipped_configs, shipped_sweeps
 from fl_lightning.settings.reader import read_config
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.sweeps.file import read_sweep
 from fl_lightning.sweeps.plan import plan
+from fl_lightning.training.loop import Training
 
 PAPERS = ("fedbif/", "heterosfl/")
 SIZES = {"cifar10": (50_000, 10_000), "cifar100": (50_000, 10_000), "svhn": (73_257, 26_032)}

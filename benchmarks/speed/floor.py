@@ -23,8 +23,8 @@ from fl_lightning.models.devices import own_device
 from fl_lightning.models.optimizer import Sgd
 from fl_lightning.models.split import halves, narrowed
 from fl_lightning.models.tensors import bit_trained
+from fl_lightning.plugins.loading import import_object
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.imports import import_object
 from fl_lightning.settings.reader import read_config
 from fl_lightning.wire.bitplanes import CodedTensor
 from fl_lightning.wire.roster import Roster

@@ -2,8 +2,8 @@
 
 from fl_lightning.data.federation import load_federation
 from fl_lightning.models.inspection import inspect_model
-from fl_lightning.runs.client_table import client_table
 from fl_lightning.settings.config import Config
+from fl_lightning.training.client_table import client_table
 
 
 def print_job(config: Config) -> None:

@@ -10,16 +10,16 @@ import fl_lightning
 from fl_lightning.api import resume_observed
 from fl_lightning.cli import listing
 from fl_lightning.cli.exits import run_command
-from fl_lightning.cli.progress import print_result, show_progress
 from fl_lightning.cli.report import report
 from fl_lightning.cli.sweep import sweep
 from fl_lightning.errors import InputError
 from fl_lightning.machine import lasting_objects
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.loggers import TENSORBOARD, Loggers
-from fl_lightning.runs.reopening import reopen_config
 from fl_lightning.settings.new_runs import read_new_config
 from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides
+from fl_lightning.training.loggers import TENSORBOARD, Loggers
+from fl_lightning.training.progress import print_result, show_progress
+from fl_lightning.training.reopening import reopen_config
 
 app = typer.Typer(
     add_completion=False,
@@ -86,7 +86,7 @@ def run(
 
     with show_progress() as observer:
         with lasting_objects():
-            from fl_lightning.runs.runner import train
+            from fl_lightning.training.runner import train
 
         result = train(config, folder, observer, loggers=loggers)
     print_result(result)
@@ -126,7 +126,7 @@ def evaluate(
         raise InputError(f"the run in {path} has no final model: its status is {status}")
     config = reopen_config(folder, parse_overrides(words or []), may_extend=False)
 
-    from fl_lightning.analysis.evaluation import evaluate
+    from fl_lightning.training.evaluation import evaluate
 
     measures = evaluate(folder, config)
     if as_json:

@@ -18,8 +18,8 @@ from fl_lightning.reports.options import MEASURES, read_options
 from fl_lightning.reports.runs import FINISHED, Run, find_runs
 from fl_lightning.reports.tables import Column, Table, tables
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.reopening import reopen_config
 from fl_lightning.sweeps.manifest import Manifest
+from fl_lightning.training.reopening import reopen_config
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _compared(
 def _evaluated(run: Run) -> Run:
     if run.status != FINISHED or run.measures:
         return run
-    from fl_lightning.analysis.evaluation import evaluate
+    from fl_lightning.training.evaluation import evaluate
 
     log.info("evaluating %s", run.path)
     try:

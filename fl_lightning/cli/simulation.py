@@ -9,7 +9,7 @@ import typer
 
 from fl_lightning.cli.exits import run_command
 from fl_lightning.errors import InputError
-from fl_lightning.simulation.backend import Backend
+from fl_lightning.flower.simulation.backend import Backend
 
 command = typer.Typer(
     add_completion=False,
@@ -57,10 +57,9 @@ def simulate(
     if flwr_dir:
         os.environ["FLWR_HOME"] = str(flwr_dir.absolute())
 
-    from flwr.supercore.logger import update_console_handler
-
-    from fl_lightning.simulation.project import Project
-    from fl_lightning.simulation.runner import run_app, run_ours
+    from fl_lightning.flower.simulation.project import Project
+    from fl_lightning.flower.simulation.runner import run_app, run_ours
+    from fl_lightning.wire.flower_private import update_console_handler
 
     if verbose:
         update_console_handler(level=logging.DEBUG, timestamps=True, colored=True)

@@ -18,13 +18,13 @@ from fl_lightning.machine import lasting_objects
 from fl_lightning.reports.comparison import Comparison
 from fl_lightning.reports.options import read_options
 from fl_lightning.reports.runs import planned_run
-from fl_lightning.runs.signals import sigterm_as_interrupt
 from fl_lightning.settings.new_runs import review_new_runs
 from fl_lightning.settings.reader import parse_overrides
 from fl_lightning.sweeps.file import Sweep, read_sweep
 from fl_lightning.sweeps.folders import require_usable, state_of
 from fl_lightning.sweeps.manifest import write_manifest
 from fl_lightning.sweeps.plan import Planned, plan, shard_of
+from fl_lightning.training.signals import sigterm_as_interrupt
 
 log = logging.getLogger(__name__)
 

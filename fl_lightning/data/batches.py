@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fl_lightning.data.examples import Examples, Task
 from fl_lightning.data.items import Batch
-from fl_lightning.data.unread import Unread
+from fl_lightning.data.lazy import LazyDataset
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 
@@ -48,7 +48,7 @@ class Normalise:
 
 def as_batch(examples: Examples, normalise: Normalise, draw: Draw) -> Batch:
     """`draw` is for the random transforms of a user's Dataset."""
-    if isinstance(examples.inputs, Unread):
+    if isinstance(examples.inputs, LazyDataset):
         return examples.inputs.read(examples.labels, draw)
     return normalise(examples.inputs), examples.labels
 
@@ -120,7 +120,7 @@ class Batches:
             self._order = epoch, torch.from_numpy(order[: self._count]).to(labels.device)
         size = config.train.batch_size
         rows = self._order[1][position * size : (position + 1) * size]
-        if isinstance(images, Unread):
+        if isinstance(images, LazyDataset):
             return images[rows].read(labels[rows], shard.draw("augment", self._round, step))
         images = images.index_select(0, rows)
         if config.data.augment:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_lightning.data.unread import Unread
+from fl_lightning.data.lazy import LazyDataset
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Examples:
     Our own sources give images: count × height × width × channels, as uint8.
     """
 
-    inputs: Tensor | Unread
+    inputs: Tensor | LazyDataset
     labels: Tensor
 
     @classmethod
@@ -28,7 +28,7 @@ class Examples:
             return cls(torch.from_numpy(inputs), torch.from_numpy(labels))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if isinstance(self.inputs, Unread):
+        if isinstance(self.inputs, LazyDataset):
             return Examples, (self.inputs, self.labels)
         # Ray maps NumPy arrays into every worker from shared memory; tensors it would copy.
         return Examples.from_numpy, (self.inputs.numpy(), self.labels.numpy())

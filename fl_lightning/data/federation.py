@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fl_lightning.data import partitions
+from fl_lightning.data.custom import read_own
 from fl_lightning.data.examples import Dataset, Examples, Task
-from fl_lightning.data.own import read_own
+from fl_lightning.data.lazy import LazyDataset
 from fl_lightning.data.sources import read_dataset
-from fl_lightning.data.unread import Unread
 from fl_lightning.errors import InputError
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
@@ -40,7 +40,7 @@ class Federation:
         """Return a hash of every example and of who holds it."""
         digest = hashlib.sha256(repr(self.bounds).encode())
         for examples in (self.train, *self.held_out.values()):
-            if isinstance(inputs := examples.inputs, Unread):
+            if isinstance(inputs := examples.inputs, LazyDataset):
                 digest.update(inputs.digest + inputs.rows.tobytes())
             else:
                 digest.update(repr(tuple(inputs.shape)).encode())

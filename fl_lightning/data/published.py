@@ -92,7 +92,7 @@ def _idx(images: Path, labels: Path) -> Split:
 
 
 @dataclass(frozen=True)
-class Published:
+class PublishedDataset:
     torchvision_class: str
     subfolder: str
     train_files: tuple[str, ...]
@@ -110,11 +110,17 @@ _FIRST_LABELS = {
     (9, 0, 0, 3, 0, 2, 7, 2, 5, 5): "fashion-mnist",
 }
 PUBLISHED = {
-    "cifar10": Published("CIFAR10", "cifar-10-batches-py", _BATCHES, ("test_batch",), _cifar),
-    "cifar100": Published("CIFAR100", "cifar-100-python", ("train",), ("test",), _cifar, 100),
-    "svhn": Published("SVHN", "svhn", ("train_32x32.mat",), ("test_32x32.mat",), _svhn),
-    "mnist": Published("MNIST", "MNIST/raw", _IDX_TRAIN, _IDX_TEST, _idx),
-    "fashion-mnist": Published("FashionMNIST", "FashionMNIST/raw", _IDX_TRAIN, _IDX_TEST, _idx),
+    "cifar10": PublishedDataset(
+        "CIFAR10", "cifar-10-batches-py", _BATCHES, ("test_batch",), _cifar
+    ),
+    "cifar100": PublishedDataset(
+        "CIFAR100", "cifar-100-python", ("train",), ("test",), _cifar, 100
+    ),
+    "svhn": PublishedDataset("SVHN", "svhn", ("train_32x32.mat",), ("test_32x32.mat",), _svhn),
+    "mnist": PublishedDataset("MNIST", "MNIST/raw", _IDX_TRAIN, _IDX_TEST, _idx),
+    "fashion-mnist": PublishedDataset(
+        "FashionMNIST", "FashionMNIST/raw", _IDX_TRAIN, _IDX_TEST, _idx
+    ),
 }
 
 
@@ -142,7 +148,7 @@ def read_published(name: str, root: Path) -> Dataset:
     return assemble(splits[0], splits[1], [str(label) for label in range(source.classes)])
 
 
-def _read_splits(source: Published, files: dict[str, Path]) -> list[Split]:
+def _read_splits(source: PublishedDataset, files: dict[str, Path]) -> list[Split]:
     splits = []
     for names in (source.train_files, source.test_files):
         paths = [files[file] for file in names]
@@ -156,7 +162,7 @@ def _read_splits(source: Published, files: dict[str, Path]) -> list[Split]:
 
 
 def _fetch_again(
-    source: Published, root: Path, name: str, paths: list[Path], damage: _UnreadableError
+    source: PublishedDataset, root: Path, name: str, paths: list[Path], damage: _UnreadableError
 ) -> list[Split]:
     """Replace what an interrupted download may have left. The files may also be a user's own."""
     try:
@@ -196,7 +202,7 @@ def _set_aside(paths: list[Path], unreadable: list[Path], root: Path) -> Iterato
             (folder / path.name).unlink()
 
 
-def _find(source: Published, root: Path, name: str) -> dict[str, Path] | None:
+def _find(source: PublishedDataset, root: Path, name: str) -> dict[str, Path] | None:
     wanted = source.train_files + source.test_files
     for folder in (root / source.subfolder, root / name, root / "raw", root):
         found = {
@@ -210,7 +216,7 @@ def _find(source: Published, root: Path, name: str) -> dict[str, Path] | None:
     return None
 
 
-def _download(source: Published, root: Path, name: str) -> dict[str, Path]:
+def _download(source: PublishedDataset, root: Path, name: str) -> dict[str, Path]:
     import torchvision.datasets
 
     log.info("fetching %s into %s", name, root)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import fl_lightning
 from fl_lightning.errors import InputError
 from fl_lightning.machine import lasting_objects
-from fl_lightning.settings.imports import import_users
+from fl_lightning.plugins.loading import import_users
+from fl_lightning.plugins.references import name_key
 
 if TYPE_CHECKING:
     from fl_lightning.engines.worker import Job
@@ -29,7 +30,7 @@ class Actor:
             try:
                 import_users(name)
             except ValueError as error:
-                raise InputError(f"{table}.name = {name}, on a worker: {error}") from None
+                raise InputError(f"{name_key(table)} = {name}, on a worker: {error}") from None
 
     def start(self, job: "Job", clients: list[int]) -> None:
         self._worker = self._new_worker(job, clients)

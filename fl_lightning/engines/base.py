@@ -11,10 +11,9 @@ from typing import Any, Self
 from flwr.app import Message
 
 from fl_lightning.data.examples import Task
-from fl_lightning.engines.flower_private import FIRST_NODE_ID, Run, act_as_server, set_message_id
-from fl_lightning.engines.grids import BaseGrid
 from fl_lightning.engines.worker import Job
-from fl_lightning.errors import RunError
+from fl_lightning.wire.flower_private import FIRST_NODE_ID, Run, act_as_server, set_message_id
+from fl_lightning.wire.grids import BaseGrid
 from fl_lightning.wire.payload import Tensors, write_plain
 from fl_lightning.wire.roster import Roster
 
@@ -30,10 +29,6 @@ Pending = Callable[[], Any]
 """Waits for a call to a worker and returns its result."""
 Snapshot = Iterable[tuple[int, str, bytes]]
 """Every slot of every client's state, as (client, slot, content)."""
-
-
-class WorkerLostError(RunError):
-    """A worker died or hung, and its clients' state is gone. `Engine.take` replaces it."""
 
 
 @dataclass(frozen=True)

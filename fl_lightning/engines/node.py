@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode
 
 from fl_lightning.data.batches import Shard
 from fl_lightning.errors import InputError
+from fl_lightning.wire.flower_private import ErrorCode
 from fl_lightning.wire.messages import from_record, reply, round_of
 from fl_lightning.wire.roster import introduction
 from fl_lightning.wire.state import ClientState

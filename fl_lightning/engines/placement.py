@@ -10,7 +10,7 @@ from fl_lightning.settings.config import Config
 
 
 @dataclass(frozen=True)
-class Node:
+class Machine:
     """What is free on one machine."""
 
     id: str
@@ -28,14 +28,14 @@ class Placement:
     gpus_each: float
 
 
-def this_machine(config: Config) -> Node:
+def this_machine(config: Config) -> Machine:
     # Not at the top: `flower-simulation` runs apps that have no use for torch.
     from fl_lightning.models.devices import usable_gpus
 
-    return Node("", usable_cpus(), usable_gpus(config.engine))
+    return Machine("", usable_cpus(), usable_gpus(config.engine))
 
 
-def place_workers(config: Config, nodes: Sequence[Node], *, shared: bool) -> Placement:
+def place_workers(config: Config, nodes: Sequence[Machine], *, shared: bool) -> Placement:
     """Deal the workers out over the nodes, or say at once why they do not fit.
 
     CPUs of a `shared` cluster are a hard limit. On our own machine, workers may share cores.

@@ -11,12 +11,13 @@ from typing import Any
 
 import fl_lightning
 from fl_lightning.engines.actor import Actor
-from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, Engine, Pending, WorkerLostError
+from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, Engine, Pending
 from fl_lightning.engines.placement import Placement, place_workers, this_machine
+from fl_lightning.engines.ray_pool import ActorPool
 from fl_lightning.engines.ray_session import cluster_ray, free_nodes, local_ray, uses_cluster
 from fl_lightning.engines.worker import Job
-from fl_lightning.errors import InputError
-from fl_lightning.settings.imports import GIVEN
+from fl_lightning.errors import InputError, WorkerLostError
+from fl_lightning.plugins.references import GIVEN
 
 START_SECONDS = 600
 """For an actor to be placed and to import torch, which is slow on a network file system."""
@@ -35,7 +36,7 @@ class RayEngine(Engine):
         config = job.config
         config.engine.require_installed()
         self._on_cluster = uses_cluster(config.engine)
-        self._actors: list[Any] = []
+        self._pool: ActorPool | None = None
         self._lost = False
         self._first = config.engine, config.data.clients
         self._store = math.inf
@@ -72,15 +73,15 @@ class RayEngine(Engine):
             if self._on_cluster:
                 self._placement = self._placed_again()
             self._lost = False
-        self._actors = self._actors or [self._new_actor(node) for node in self._placement.nodes]
+        pool = self._pool = self._pool or ActorPool(Actor, self._placement)
         config = self.job.config
         names = {t: name for t, name in config.own_names.items() if not name.startswith(GIVEN)}
         path = [str(Path(entry).absolute()) for entry in sys.path]
-        preparing = [a.prepare.remote(fl_lightning.__version__, path, names) for a in self._actors]
+        preparing = pool.call_all("prepare", fl_lightning.__version__, path, names)
         job = self._shared_job()
         for worker, call in enumerate(preparing):
             self._result(worker, call, START_SECONDS)
-        starts = [a.start.remote(job, self.clients_of(w)) for w, a in enumerate(self._actors)]
+        starts = [pool.call(w, "start", job, self.clients_of(w)) for w in range(self.workers)]
         for worker, call in enumerate(starts):
             self._result(worker, call, START_SECONDS)
 
@@ -91,7 +92,7 @@ class RayEngine(Engine):
         objects = {table: own for table, own in config.objects.items() if table != "data"}
         job = replace(self.job, config=config.holding(objects, config.row))
         try:
-            # Other nodes do not see the run folder, and stow in their own temporary one.
+            # Other nodes do not see the run folder, and spill to their own temporary one.
             return ray.put(replace(job, scratch=None) if self._on_cluster else job)
         except (TypeError, pickle.PicklingError) as error:
             raise InputError(
@@ -110,46 +111,25 @@ class RayEngine(Engine):
                 return place_workers(config, free_nodes(), shared=True)
         return place_workers(config, free_nodes(), shared=True)
 
-    def _new_actor(self, node: str) -> Any:
-        import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-        remote: Any = ray.remote(Actor)
-        return remote.options(
-            num_cpus=self._placement.cpus_each,
-            num_gpus=self._placement.gpus_each,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True) if node else None,
-        ).remote()
-
     def _stop_actors(self) -> None:
-        import ray
-
-        if self._on_cluster and self._actors and self.job.stows_on_disk:
-            clearing = [actor.call.remote("forget") for actor in self._actors]
-            ray.wait(clearing, num_returns=len(clearing), timeout=10)
-        for actor in self._actors:
-            ray.kill(actor)
-        self._actors = []
+        if pool := self._pool:
+            if self._on_cluster and self.job.spills_to_disk:
+                pool.finished(pool.call_all("call", "forget"), seconds=10)
+            pool.stop()
+        self._pool = None
 
     def _call(self, worker: int, method: str, *arguments: Any) -> Pending:
-        reference = self._actors[worker].call.remote(method, *arguments)
-        return lambda: self._result(worker, reference, self.time_limit)
+        assert self._pool
+        call = self._pool.call(worker, "call", method, *arguments)
+        return lambda: self._result(worker, call, self.time_limit)
 
-    def _result(self, worker: int, reference: Any, limit: float | None) -> Any:
-        import ray
-
+    def _result(self, worker: int, call: Any, seconds: float | None) -> Any:
+        assert self._pool
         try:
-            return ray.get(reference, timeout=limit)
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from error
-        except ray.exceptions.GetTimeoutError:
-            problem = f"gave no answer in {limit:g} s (see train.round_timeout)"
-        except ray.exceptions.OutOfMemoryError as error:
-            problem = f"ran out of memory\n{error}"
-        except ray.exceptions.RayError as error:
-            problem = f"died\n{error}"
-        self._lost = True
-        raise WorkerLostError(f"worker {worker} {problem}")
+            return self._pool.result(worker, call, seconds)
+        except WorkerLostError:
+            self._lost = True
+            raise
 
     def close(self) -> None:
         self._cleanup.close()

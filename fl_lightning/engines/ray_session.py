@@ -11,15 +11,14 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import psutil
 
-from fl_lightning.engines import watchdog
-from fl_lightning.engines.placement import Node
+from fl_lightning.engines import ray_private, watchdog
+from fl_lightning.engines.placement import Machine
 from fl_lightning.errors import InputError
 from fl_lightning.machine import format_bytes
 from fl_lightning.offline import confine_ray, ray_is_confined
@@ -29,11 +28,6 @@ log = logging.getLogger(__name__)
 
 _LONGEST_SOCKET = "/fl-12345678/session_2000-01-01_00-00-00_000000_1234567/sockets/plasma_store"
 """What we and Ray add to the temporary folder's path."""
-_QUICK_CALLS = {
-    # A split step's messages go with their call, which saves a detour through the object store.
-    "max_direct_call_object_size": 2_000_000,
-    "task_events_report_interval_ms": 0,  # only the dashboard reads them
-}
 
 
 def _is_running() -> bool:
@@ -75,31 +69,14 @@ def cluster_ray(address: str, **more: Any) -> Iterator[None]:
         ray.shutdown()
 
 
-def free_nodes() -> list[Node]:
+def free_nodes() -> list[Machine]:
     import ray
-    from ray._private.state import available_resources_per_node
 
     with_gpus = {node["NodeID"] for node in ray.nodes() if node["Resources"].get("GPU")}
     return [
-        Node(node, free.get("CPU", 0), free.get("GPU", 0), node in with_gpus)
-        for node, free in sorted(available_resources_per_node().items())
+        Machine(node, free.get("CPU", 0), free.get("GPU", 0), node in with_gpus)
+        for node, free in sorted(ray_private.free_resources().items())
     ]
-
-
-def _allowed_store_bytes(wanted: int) -> int:
-    """Return the size nearest to `wanted` that Ray accepts for an object store on this machine.
-
-    What does not fit in the store, Ray keeps in files.
-    """
-    from ray._private import ray_constants, utils
-
-    limits = [wanted, utils.estimate_available_memory() // 2]
-    if sys.platform == "darwin" and os.environ.get("RAY_ENABLE_MAC_LARGE_OBJECT_STORE") != "1":
-        limits.append(ray_constants.MAC_DEGRADED_PERF_MMAP_SIZE_LIMIT)
-    if sys.platform == "linux" and not os.environ.get("RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE"):
-        shared = 0.95 * utils.get_shared_memory_bytes()  # some may be taken before Ray looks
-        limits.append(max(shared, ray_constants.REQUIRE_SHM_SIZE_THRESHOLD))
-    return int(max(min(limits), ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES))
 
 
 def _temporary_root() -> str:
@@ -116,12 +93,12 @@ def local_ray(cpus: int, gpus: int | None, store_bytes: int | None, **more: Any)
     """Start Ray, with `more` for `ray.init`; on the way out, leave no process or file."""
     confine_ray()
     if "ray" in sys.modules:
-        _reread_environment()
+        ray_private.reread_environment()
     import ray
 
-    store_bytes = store_bytes and _allowed_store_bytes(store_bytes)
+    store_bytes = store_bytes and ray_private.allowed_store_bytes(store_bytes)
     if asked := more.pop("object_store_memory", None):
-        store_bytes = _allowed_store_bytes(asked)
+        store_bytes = ray_private.allowed_store_bytes(asked)
         if store_bytes != asked:
             log.warning(
                 "object_store_memory is %s, to suit this machine", format_bytes(store_bytes)
@@ -135,20 +112,13 @@ def local_ray(cpus: int, gpus: int | None, store_bytes: int | None, **more: Any)
         with (
             _keeping_sigterm_handler(),
             warnings.catch_warnings(action="ignore"),
-            # Even with the dashboard off, its process asks cloud metadata addresses where it is.
-            mock.patch("ray._private.node.Node.start_api_server"),
-            # A Python process each, which a private Ray has no use for.
-            mock.patch("ray._private.node.Node.start_monitor"),
-            nullcontext()
-            if more.get("log_to_driver")
-            else mock.patch("ray._private.node.Node.start_log_monitor"),
+            ray_private.without_side_processes(forwards_logs=bool(more.get("log_to_driver"))),
         ):
             options: dict[str, Any] = {
                 "object_store_memory": store_bytes,
                 "log_to_driver": False,
                 "logging_level": logging.ERROR,
-                "_temp_dir": folder,
-                "_system_config": _QUICK_CALLS,
+                **ray_private.init_options(folder),
                 **more,
                 # Or Ray may ask a metadata address about TPUs.
                 "resources": {"TPU": 0, **more.get("resources", {})},
@@ -182,12 +152,3 @@ def _shut_down(started: list[psutil.Process]) -> None:
     processes = watchdog.families(started)
     ray.shutdown()
     watchdog.kill_all(processes)
-
-
-def _reread_environment() -> None:
-    """Make a Ray that the caller imported earlier see what `confine_ray` has set since."""
-    from ray._private import ray_constants
-    from ray._raylet import Config  # type: ignore[attr-defined]
-
-    ray_constants.ENABLE_RAY_CLUSTER = os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] != "0"
-    Config.initialize("")

@@ -16,15 +16,15 @@ from flwr.app import Context, Message, RecordDict
 from fl_lightning.data.batches import Normalise, Shard, as_batch
 from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import classify
-from fl_lightning.engines.flower_private import FIRST_NODE_ID, RUN_ID
 from fl_lightning.engines.node import Node, client_app
 from fl_lightning.machine import keep_freed_memory
-from fl_lightning.models.build import build_model, model_bytes, outline, place
+from fl_lightning.models.build import build_model, meta_model, model_bytes, place
 from fl_lightning.models.devices import clients_device, device_name, own_device
 from fl_lightning.models.tensors import assign, tensors_of
+from fl_lightning.plugins.loading import import_object
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.imports import import_object
+from fl_lightning.wire.flower_private import FIRST_NODE_ID, RUN_ID
 from fl_lightning.wire.payload import Payload, read_plain
 from fl_lightning.wire.state import ClientState
 
@@ -35,7 +35,7 @@ class Job:
 
     config: Config
     federation: Federation
-    stows_on_disk: bool = False
+    spills_to_disk: bool = False
     """Whether the clients' state is too large for memory."""
     scratch: Path | None = None
     """Where it then goes. By default, the temporary folder of each worker's machine."""
@@ -44,7 +44,7 @@ class Job:
 
     @cached_property
     def model_bytes(self) -> int:
-        return model_bytes(outline(self.config, self.federation.task))
+        return model_bytes(meta_model(self.config, self.federation.task))
 
     def retried(self) -> "Job":
         return replace(self, attempts=(*self.attempts, secrets.token_hex(8)))
@@ -61,7 +61,7 @@ class Worker:
         for attempt in job.attempts[:-1]:
             for abandoned in scratch.glob(f"fl-{attempt}-*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
-        self._stowage = scratch / f"fl-{job.attempts[-1]}-{secrets.token_hex(4)}"
+        self._spill_folder = scratch / f"fl-{job.attempts[-1]}-{secrets.token_hex(4)}"
         self._model = build_model(config, task)
         place(self._model, self._device, config.model)
         self._normalise = Normalise(task, self._device, row_major=config.model.is_own)
@@ -119,8 +119,8 @@ class Worker:
 
     def forget(self) -> None:
         """Return every client to the state it started in, and remove its files."""
-        shutil.rmtree(self._stowage, ignore_errors=True)
+        shutil.rmtree(self._spill_folder, ignore_errors=True)
         for client, node in self._nodes.items():
             node.state = ClientState(
-                self._stowage / str(client) if self._job.stows_on_disk else None
+                self._spill_folder / str(client) if self._job.spills_to_disk else None
             )

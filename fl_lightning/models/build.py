@@ -8,14 +8,14 @@ from torch import nn
 
 from fl_lightning.data.examples import Task
 from fl_lightning.models.cnn import cnn
-from fl_lightning.models.own import build_own
+from fl_lightning.models.custom import build_own
 from fl_lightning.models.resnet import PaddedShortcut, resnet
 from fl_lightning.models.split import prepared_for_split
 from fl_lightning.models.tensors import move, tensors_of
 from fl_lightning.models.vgg import vgg11
+from fl_lightning.plugins.calls import error_context
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.own import blaming
 from fl_lightning.settings.sections import ModelSettings
 from fl_lightning.settings.split import SplitSettings
 
@@ -34,7 +34,7 @@ def build_model(config: Config, task: Task) -> nn.Module:
     settings = config.model
     with (
         Draw(config.seed, "model").as_every_default(),
-        blaming("model.name", settings.name) if settings.is_own else nullcontext(),
+        error_context("model.name", settings.name) if settings.is_own else nullcontext(),
     ):
         if settings.is_own:
             model = build_own(config.objects["model"], task)
@@ -45,7 +45,7 @@ def build_model(config: Config, task: Task) -> nn.Module:
     return model
 
 
-def outline(config: Config, task: Task) -> nn.Module:
+def meta_model(config: Config, task: Task) -> nn.Module:
     """Return the model for its shapes alone: one of ours is given no memory."""
     with nullcontext() if config.model.is_own else torch.device("meta"):
         return build_model(config, task)

@@ -14,13 +14,13 @@ from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import classify
 from fl_lightning.errors import InputError
 from fl_lightning.models.build import build_model
-from fl_lightning.models.own import lightning_package
+from fl_lightning.models.custom import lightning_package
 from fl_lightning.models.tensors import tensors_of, trained_names
+from fl_lightning.plugins.calls import error_context
+from fl_lightning.plugins.loading import describe
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.imports import describe
 from fl_lightning.settings.no_effect import own_optimizer_rule, warn_of_no_effect
-from fl_lightning.settings.own import blaming
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def check_model(config: Config, federation: Federation) -> ModelTraits:
             )
         return ModelTraits(has_own_optimizer=False)
     model = build_model(config, federation.task)
-    with blaming("model.name", config.model.name):
+    with error_context("model.name", config.model.name):
         if not trained_names(model):
             raise InputError("it has no parameter to train")
         _require_logits(model, federation)

@@ -1,1 +1,1 @@
-"""The round loop, the byte meter and the run folder."""
+"""The format of a run folder: its files, and how they are read and written."""

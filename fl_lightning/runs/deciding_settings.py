@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fl_lightning.settings.imports import is_reference, short_name
+from fl_lightning.plugins.references import is_reference, short_name
 from fl_lightning.settings.reader import flatten
 
 _ADDED = {"train.precision": "float32"}

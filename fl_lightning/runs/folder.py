@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fl_lightning.errors import InputError
+from fl_lightning.plugins.references import short_name
 from fl_lightning.runs.files import as_csv, replacing
 from fl_lightning.runs.layout import (
     CHECKPOINTS,
@@ -29,7 +30,6 @@ from fl_lightning.runs.record import encode_summary, read_record
 from fl_lightning.runs.result import Result, without_empty_savings
 from fl_lightning.runs.stored_metrics import read_rows
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.imports import short_name
 
 log = logging.getLogger(__name__)
 
@@ -227,8 +227,8 @@ class RunFolder:
         self.write("config.toml", (_MARK + config.to_toml()).encode())
 
     def clear_scratch(self) -> None:
-        for stowage in self.scratch.glob("fl-*"):
-            shutil.rmtree(stowage, ignore_errors=True)
+        for spill_folder in self.scratch.glob("fl-*"):
+            shutil.rmtree(spill_folder, ignore_errors=True)
         with suppress(OSError):
             self.scratch.rmdir()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from fl_lightning.settings.imports import is_reference
+from fl_lightning.plugins.references import is_reference
 
 _FLOAT32_MAX = 3.4e38
 

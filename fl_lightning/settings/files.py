@@ -2,27 +2,25 @@
 
 import difflib
 import os
-import re
 from pathlib import Path
 from typing import Any, Literal
 
+from natsort import natsorted
+
 from fl_lightning.errors import InputError
+from fl_lightning.locations import shipped_folder
 from fl_lightning.settings.fields import match_name, shortened
 from fl_lightning.settings.toml import decode, parse
 
-INSTALL_ROOT = Path(__file__).resolve().parents[2]
-# Found by path, not by import: many projects have a `configs` of their own.
-SHIPPED = INSTALL_ROOT / "configs"
+SHIPPED = shipped_folder("configs")
 SWEEPS = SHIPPED / "sweeps"
 MAX_CONFIG_BYTES = 1_000_000
 MAX_PATH_LENGTH = 4096
 
 
 def _shipped(folder: Path) -> dict[str, Path]:
-    """Table 10 comes after Table 9."""
     found = {p.relative_to(folder).with_suffix("").as_posix(): p for p in folder.rglob("*.toml")}
-    order = sorted(found, key=lambda name: re.sub(r"(?<=-)\d+", lambda n: n[0].zfill(3), name))
-    return {name: found[name] for name in order}
+    return {name: found[name] for name in natsorted(found)}
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -20,7 +20,7 @@ class MethodSettings(Section):
         return None
 
     def models_kept(self, turns: int) -> float:
-        """Return what a client stows after that many rounds, in float32 copies of the model."""
+        """Return what a client stores after that many rounds, in float32 copies of the model."""
         return 0
 
     def server_models(self, clients: int) -> float:
@@ -31,7 +31,7 @@ class MethodSettings(Section):
         """Return what coding one message holds for a moment, in the same unit."""
         return 0
 
-    def leaner(self) -> Iterator[dict[str, Any]]:
+    def smaller_settings(self) -> Iterator[dict[str, Any]]:
         """Yield changes to these settings that need less memory."""
         yield from ()
 

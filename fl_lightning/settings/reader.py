@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from fl_lightning.errors import InputError
+from fl_lightning.plugins.loading import resolve
+from fl_lightning.plugins.references import GIVEN, OWN_TABLES, is_reference, label_of, short_name
 from fl_lightning.settings.config import CONFIG_FORMAT, Config
+from fl_lightning.settings.custom_methods import fixed_settings, own_row
 from fl_lightning.settings.fields import ConflictError, Section, match_name, shortened
 from fl_lightning.settings.files import SHIPPED, find_config, is_possible_path, read_toml
-from fl_lightning.settings.imports import GIVEN, is_reference, label_of, short_name
 from fl_lightning.settings.methods import METHODS, Method
-from fl_lightning.settings.own import OWN_TABLES, resolve
-from fl_lightning.settings.own_method import fixed_settings, own_row
 from fl_lightning.settings.toml import MAX_DEPTH, parse_value, require_printable
 
 DEFAULT_CONFIG = "digits"

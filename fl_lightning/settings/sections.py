@@ -8,6 +8,7 @@ from pydantic import field_validator
 
 from fl_lightning.errors import InputError
 from fl_lightning.machine import has_ray
+from fl_lightning.plugins.references import is_reference
 from fl_lightning.settings.fields import (
     ConflictError,
     Section,
@@ -19,7 +20,6 @@ from fl_lightning.settings.fields import (
     real,
     whole,
 )
-from fl_lightning.settings.imports import is_reference
 
 MAX_CLIENTS = 10_000
 DATASETS = ("digits", "cifar10", "cifar100", "svhn", "fashion-mnist", "mnist", "folder", "npz")

@@ -71,7 +71,7 @@ class ThriftSettings(QuantizingSettings):
     def coding_models(self) -> float:
         return 4 + 2 * self.bits  # each pass holds one
 
-    def leaner(self) -> Iterator[dict[str, Any]]:
+    def smaller_settings(self) -> Iterator[dict[str, Any]]:
         yield {"lanes": 1}
 
 
@@ -128,7 +128,7 @@ class FedBiFSettings(QuantizingSettings):
         last_codes = int(self.entropy)
         return (positions * VIRTUAL_BYTES[self.virtual_dtype] + last_codes) / 4
 
-    def leaner(self) -> Iterator[dict[str, Any]]:
+    def smaller_settings(self) -> Iterator[dict[str, Any]]:
         yield from (
             {"virtual_dtype": "float16"},
             {"virtual_dtype": "float8"},

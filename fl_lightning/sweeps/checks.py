@@ -12,11 +12,11 @@ from fl_lightning.machine import available_memory
 from fl_lightning.models.devices import clients_device
 from fl_lightning.models.inspection import check_model
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.footprint import PROCESS_BYTES, require_room
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.no_effect import own_optimizer_rule, warn_of_no_effect
 from fl_lightning.sweeps.folders import State, state_of
 from fl_lightning.sweeps.plan import Planned
+from fl_lightning.training.footprint import PROCESS_BYTES, require_room
 
 _ASKS_FOR_RAY = {"name", "workers", "gpus_per_worker", "address"}
 

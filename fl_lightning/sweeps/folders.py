@@ -9,8 +9,12 @@ from fl_lightning.errors import InputError
 from fl_lightning.runs.checkpoint_files import newest_checkpoint
 from fl_lightning.runs.deciding_settings import deciding_settings
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.integrity import has_readable_metrics, is_summary_damaged, trusted_summary
 from fl_lightning.sweeps.plan import Planned
+from fl_lightning.training.integrity import (
+    has_readable_metrics,
+    is_summary_damaged,
+    trusted_summary,
+)
 
 SUPERSEDED = ".superseded"
 

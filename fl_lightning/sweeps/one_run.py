@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fl_lightning.analysis.evaluation import evaluate
-from fl_lightning.engines.base import Engine, WorkerLostError
+from fl_lightning.engines.base import Engine
 from fl_lightning.engines.ray_actors import RayEngine
 from fl_lightning.engines.worker import Job
-from fl_lightning.errors import RunError
+from fl_lightning.errors import RunError, WorkerLostError
+from fl_lightning.plugins.fingerprints import code_fingerprints
+from fl_lightning.plugins.loading import describe
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import DamagedError
 from fl_lightning.runs.observer import Observer
-from fl_lightning.runs.restoration import restore
-from fl_lightning.runs.runner import open_engine, train
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.imports import describe
-from fl_lightning.settings.own import code_fingerprints
+from fl_lightning.training.evaluation import evaluate
+from fl_lightning.training.restoration import restore
+from fl_lightning.training.runner import open_engine, train
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from fl_lightning.errors import InputError
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.restoration import can_restore_something
 from fl_lightning.sweeps.checks import Checked, check, gpu_count, runs_at_a_time
 from fl_lightning.sweeps.folders import State, make_way, state_of
 from fl_lightning.sweeps.observer import SweepObserver
 from fl_lightning.sweeps.plan import Planned
 from fl_lightning.sweeps.schedule import gpus_of_slots, work_through
 from fl_lightning.sweeps.slot import Order
+from fl_lightning.training.restoration import can_restore_something
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from fl_lightning.plugins.loading import import_object
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.imports import import_object
 from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.wire.codes import read_codes, write_codes
 from fl_lightning.wire.packing import MAX_BITS

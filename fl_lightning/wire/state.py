@@ -12,7 +12,7 @@ from fl_lightning.wire.trees import dump_tree, load_tree
 class ClientState:
     """One client's memory: named slots, each a tree of tensors and plain values.
 
-    A slot is either kept in memory, or stowed: put in a file under `folder`, if there is one,
+    A slot is either kept in memory, or spilled to a file under `folder`, if there is one,
     until it is next asked for. `live` is a cache of objects built from the slots, such as an
     autograd graph. It is never saved, so a client must work without it.
     """
@@ -35,12 +35,21 @@ class ClientState:
         """Hold `value` itself, so that later changes to its tensors are part of the state."""
         self._slots[slot] = value
 
-    def stow(self, slot: str, value: Any) -> None:
+    def spill_to_disk(self, slot: str, value: Any) -> None:
         """Put away a value that is not needed before the next round."""
         if self._folder is None:
             self.keep(slot, value)
         else:
             self.load(slot, dump_tree(value))
+
+    stow = spill_to_disk  # its name in release 0.2.0
+
+    def pop(self, slot: str) -> Any:
+        """Return a slot's value, or None, and remove the slot."""
+        value = self.get(slot)
+        if isinstance(path := self._slots.pop(slot, None), Path):
+            path.unlink()
+        return value
 
     def dump(self, slot: str) -> bytes:
         value = self._slots[slot]

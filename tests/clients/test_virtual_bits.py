@@ -1,8 +1,8 @@
 import pytest
 import torch
+from fl_lightning.clients.virtual_bits import STORAGE, VirtualBits, inherited_bound
 from torch import nn
 
-from clients.virtual_bits import STORAGE, VirtualBits, inherited_bound
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.wire.bitplanes import CodedTensor
 from fl_lightning.wire.trees import load_tree

@@ -4,7 +4,7 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
-from fl_lightning._halves.clients.whole_model import Classifier
+from fl_lightning.clients.whole_model import Classifier
 
 from fl_lightning.data.batches import Batches
 from fl_lightning.models.build import build_model

@@ -21,20 +21,21 @@ DRIVER = """
 import json, os, sys
 import fl_lightning
 from fl_lightning.engines.ray_actors import RayEngine
-from fl_lightning.runs import footprint
+from fl_lightning.training import footprint
 
-footprint.STOW_IN_MEMORY_BYTES = 0
+footprint.MAX_STATE_IN_MEMORY_BYTES = 0
 build = RayEngine._build_workers
 
 def where(actor):
     import ray
-    return ray.get_runtime_context().get_node_id(), ray.get_gpu_ids(), str(actor._worker._stowage)
+    node = ray.get_runtime_context().get_node_id()
+    return node, ray.get_gpu_ids(), str(actor._worker._spill_folder)
 
 def build_and_report(engine):
     import ray
     os.remove("set.npz")
     build(engine)
-    print(json.dumps(ray.get([actor.__ray_call__.remote(where) for actor in engine._actors])))
+    print(json.dumps(ray.get([actor.__ray_call__.remote(where) for actor in engine._pool.actors])))
 
 RayEngine._build_workers = build_and_report
 fl_lightning.run("digits", json.loads(sys.argv[1]), out="on the cluster")
@@ -89,10 +90,10 @@ def test_a_job_uses_every_gpu_of_both_nodes_and_gives_the_local_result(address):
     job |= {"engine.name": "ray", "engine.address": address, "engine.gpus_per_worker": 1}
     driver = [sys.executable, "-c", DRIVER, json.dumps(job)]
     output = subprocess.check_output(driver, env=os.environ | ENVIRONMENT, timeout=240)
-    nodes, gpus, stowages = zip(*json.loads(output), strict=True)
+    nodes, gpus, folders = zip(*json.loads(output), strict=True)
     assert len(set(nodes)) == len(nodes) == 2
     assert [len(ids) for ids in gpus] == [1, 1]
-    assert not any("on the cluster" in path or Path(path).exists() for path in stowages)
+    assert not any("on the cluster" in path or Path(path).exists() for path in folders)
     assert outcome("on the cluster") == outcome("here")
 
 

@@ -3,9 +3,10 @@ import torch
 import torch.nn.functional as F
 from flwr.app import Message, MessageType
 
-from fl_lightning.engines import base, flower_private
+from fl_lightning.engines import base
 from fl_lightning.engines.base import pin
 from fl_lightning.models.build import build_model
+from fl_lightning.wire import flower_private
 from fl_lightning.wire.messages import from_record, to_record
 from fl_lightning.wire.roster import Roster, introduction
 from tests.jobs import finish, small_training

@@ -12,7 +12,7 @@ import pytest
 
 import fl_lightning
 from fl_lightning import RunError
-from fl_lightning.runs import footprint
+from fl_lightning.training import footprint
 from tests.jobs import COMMAND, SMALL, outcome, small_run, words
 from tests.processes import strike, survivors, worker_process
 
@@ -26,7 +26,7 @@ ONE_WORKER = {"engine.name": "ray", "engine.workers": 1}
 def test_a_run_that_loses_workers_reaches_the_same_result(monkeypatch, caplog, method, workers):
     job = JOB | {"method.name": method}
     small_run(job, out="undisturbed")
-    monkeypatch.setattr(footprint, "STOW_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(footprint, "MAX_STATE_IN_MEMORY_BYTES", 0)
     for moment, round_ in (("round", 3), ("checkpoint", 5)):
         strike(monkeypatch.setattr, moment, round_, lambda e: worker_process(e, workers - 1).kill())
     small_run(job | {"engine.name": "ray", "engine.workers": workers}, out="struck")

@@ -1,11 +1,11 @@
 import pytest
 
 from fl_lightning import InputError
-from fl_lightning.engines.placement import Node, Placement, place_workers
+from fl_lightning.engines.placement import Machine, Placement, place_workers
 from fl_lightning.machine import usable_cpus
 from tests.jobs import small_config
 
-CLUSTER = [Node("head", 4, 0), Node("a", 8, 2), Node("b", 8, 1)]
+CLUSTER = [Machine("head", 4, 0), Machine("a", 8, 2), Machine("b", 8, 1)]
 
 
 def placed(nodes, shared=True, **engine):
@@ -34,7 +34,7 @@ def test_workers_are_spread_over_nodes_and_gpus(engine, expected):
         (CLUSTER, {"workers": 4, "gpus_per_worker": 0.6}),
         (CLUSTER, {"threads": 9}),
         (CLUSTER[:1], {"device": "cuda"}),
-        ([Node("busy", 4, 0, owns_gpus=True)], {}),
+        ([Machine("busy", 4, 0, owns_gpus=True)], {}),
     ],
 )
 def test_a_request_that_cannot_be_met_says_what_is_there(nodes, engine):
@@ -43,14 +43,14 @@ def test_a_request_that_cannot_be_met_says_what_is_there(nodes, engine):
 
 
 def test_on_our_own_machine_workers_fill_the_cpus_and_may_share_them():
-    machine = [Node("", 4, 0)]
+    machine = [Machine("", 4, 0)]
     assert len(placed(machine, shared=False, threads=2).nodes) == 2
     assert len(placed(machine, shared=False, threads=16).nodes) == 1
     assert placed(machine, shared=False, workers=8) == Placement(("",) * 8, 0.5, 0)
 
 
 def test_every_local_gpu_is_used_however_few_the_cpus():
-    assert placed([Node("", 1, 4)], shared=False) == Placement(("",) * 4, 0.25, 1)
+    assert placed([Machine("", 1, 4)], shared=False) == Placement(("",) * 4, 0.25, 1)
 
 
 def test_slurms_allotment_bounds_the_cpus(monkeypatch):

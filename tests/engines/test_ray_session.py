@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from fl_lightning.engines import ray_session
+from fl_lightning.engines import ray_private, ray_session
 
 GB = 10**9
 
@@ -31,9 +31,9 @@ def test_an_object_store_that_ray_refuses_is_cut_to_one_that_it_takes(
     monkeypatch.setattr(sys, "platform", platform)
     with pytest.raises(ValueError, match="object store"):
         determine_plasma_store_config(wanted, str(tmp_path))
-    assert ray_session._allowed_store_bytes(wanted) == allowed
+    assert ray_private.allowed_store_bytes(wanted) == allowed
     determine_plasma_store_config(allowed, str(tmp_path))
-    assert ray_session._allowed_store_bytes(GB) == GB
+    assert ray_private.allowed_store_bytes(GB) == GB
 
 
 @pytest.mark.parametrize(

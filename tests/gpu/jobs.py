@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fl_lightning
-from fl_lightning.analysis.evaluation import evaluate
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.reopening import reopen_config
+from fl_lightning.training.evaluation import evaluate
+from fl_lightning.training.reopening import reopen_config
 from tests.jobs import outcome, small_run
 
 TINY = {"data.clients": 2, "data.train_size": 48, "data.test_size": 32, "train.rounds": 2}

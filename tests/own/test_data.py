@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import fl_lightning
-from fl_lightning.data import own
+from fl_lightning.data import custom
 from fl_lightning.data.batches import Batches
-from fl_lightning.runs.loop import Training
+from fl_lightning.training.loop import Training
 from tests.jobs import command, finish, outcome, small_job, small_training
 from tests.own import things
 
@@ -63,7 +63,7 @@ def test_any_form_of_the_same_examples_gives_the_same_run(own_run, form):
 def test_data_too_large_to_hold_gives_the_same_run(own_run, monkeypatch):
     job = {"method.name": "dadaquant", "data.partition": "dirichlet", "data.validation": 0.1}
     held = own_run(job)
-    monkeypatch.setattr(own, "STACKED_BYTES", 0)
+    monkeypatch.setattr(custom, "STACKED_BYTES", 0)
     read = own_run(job)
     assert outcome(read.folder) == outcome(held.folder)
     assert read.summary["data_fingerprint"] != held.summary["data_fingerprint"]
@@ -175,5 +175,5 @@ def test_a_dataset_with_a_generator_of_its_own_keeps_augmenting():
             return np.random.default_rng().random(8), row % 3
 
     first, second = (small_job(ALL | {"data.name": Noisy(X)}).federation for _ in range(2))
-    assert isinstance(first.train.inputs, own.Unread)
+    assert isinstance(first.train.inputs, custom.LazyDataset)
     assert first.fingerprint() == second.fingerprint()

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import fl_lightning
-from fl_lightning.settings.own import code_fingerprints
+from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.settings.reader import read_config
 from fl_lightning.wire.codecs import FixedWidth
 from tests.jobs import SMALL, outcome, small_config, small_run

@@ -8,13 +8,13 @@ import pytest
 import fl_lightning
 from fl_lightning import InputError
 from fl_lightning.data.federation import load_federation
+from fl_lightning.flower.simulation.backend import Backend
+from fl_lightning.flower.simulation.project import Project
+from fl_lightning.flower.simulation.runner import run_app, run_ours
 from fl_lightning.models.inspection import inspect_model
 from fl_lightning.settings.files import shipped_configs
 from fl_lightning.settings.new_runs import read_new_config, review_new_runs
 from fl_lightning.settings.reader import parse_overrides, read_config
-from fl_lightning.simulation.backend import Backend
-from fl_lightning.simulation.project import Project
-from fl_lightning.simulation.runner import run_app, run_ours
 from fl_lightning.sweeps.checks import check
 from fl_lightning.sweeps.file import read_sweep
 from fl_lightning.sweeps.plan import plan

@@ -1,7 +1,7 @@
 import pytest
+from fl_lightning.strategies.dadaquant import Schedule, client_bit_widths
 
 from fl_lightning.settings.whole_model import DAdaQuantSettings
-from strategies.dadaquant import Schedule, client_bit_widths
 from tests.jobs import record_payloads, small_config, small_training
 
 

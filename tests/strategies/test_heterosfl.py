@@ -4,17 +4,17 @@ from math import log
 
 import pytest
 import torch
-
-from fl_lightning.settings.split import HeteroSFLSettings
-from strategies.heterosfl import shared_losses
-from strategies.split import JoinedBatch
-from strategies.split_losses import (
+from fl_lightning.strategies.heterosfl import shared_losses
+from fl_lightning.strategies.split import JoinedBatch
+from fl_lightning.strategies.split_losses import (
     calibrated_loss,
     calibration_offsets,
     distillation,
     distillation_over,
     under_represented,
 )
+
+from fl_lightning.settings.split import HeteroSFLSettings
 from tests.jobs import small_training
 
 NARROW, MEDIUM, WIDE = [1 / 2, 1 / 4, 1 / 4], [1 / 4, 1 / 2, 1 / 4], [1 / 8, 1 / 8, 3 / 4]

@@ -53,7 +53,7 @@ def test_a_client_without_the_base_says_so_and_is_sent_the_model(rounds_before, 
         training.run_round()
     training.engine.restore([])
     if not rounds_before:  # as if this client's torch drew other first weights
-        monkeypatch.setattr("fl_lightning._halves.clients.replica.checksum", lambda _: b"else")
+        monkeypatch.setattr("fl_lightning.clients.replica.checksum", lambda _: b"else")
     seen = record_payloads(training.engine)
     row, usual = training.run_round(), expected[rounds_before]
     assert sum("stale" in payload for _, _, payload in seen) == 3

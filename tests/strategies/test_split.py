@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fl_lightning.data.batches import Batches
 from fl_lightning.data.examples import Task
-from fl_lightning.models.build import build_model, outline
+from fl_lightning.models.build import build_model, meta_model
 from fl_lightning.models.split import ENCODER, halves, output_shape
 from fl_lightning.wire.activations import read_batch, write_batch
 from fl_lightning.wire.codecs import Plain
@@ -228,7 +228,7 @@ def test_the_table_of_cuts_matches_the_models(model):
     shapes = {}
     for cut in config.model.cuts():
         cut_there = small_config({"model.name": model, "method.name": "sfl", "model.cut": cut})
-        shapes[cut] = output_shape(halves(outline(cut_there, task))[0], task)
+        shapes[cut] = output_shape(halves(meta_model(cut_there, task))[0], task)
     assert {cut: shape[2] for cut, shape in shapes.items()} == config.model.cuts()
     known = {
         "cnn": {1: (16, 16, 4), 2: (8, 8, 8)},

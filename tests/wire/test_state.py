@@ -17,7 +17,7 @@ def test_a_tree_round_trips():
 def test_a_stowed_slot_leaves_memory_and_comes_back(tmp_path):
     state, tensor = ClientState(tmp_path / "client"), torch.arange(5.0)
     alive = weakref.ref(tensor)
-    state.stow("bit0", {"w": tensor})
+    state.spill_to_disk("bit0", {"w": tensor})
     del tensor
     assert alive() is None
     assert state.get("bit0")["w"].tolist() == [0, 1, 2, 3, 4]

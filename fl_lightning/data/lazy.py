@@ -1,0 +1,47 @@
+"""Examples that stay in a user's Dataset until a batch needs them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from fl_lightning.data.items import Batch, as_tensors, label_key
+from fl_lightning.seeding import Draw
+
+
+@dataclass(frozen=True)
+class LazyDataset:
+    """Stands in for a tensor of inputs, where they are random, too many, or not one tensor each."""
+
+    dataset: Any
+    rows: np.ndarray
+    digest: bytes
+    """Of the whole Dataset."""
+    nbytes: int = 0
+
+    def __getitem__(self, rows: slice | np.ndarray | Tensor) -> "LazyDataset":
+        return replace(
+            self, rows=self.rows[rows.cpu().numpy() if isinstance(rows, Tensor) else rows]
+        )
+
+    def to(self, device: torch.device) -> "LazyDataset":
+        return self
+
+    def read(self, labels: Tensor, draw: Draw) -> Batch:
+        """Return a batch in the Dataset's own form, on the labels' device."""
+        with draw.as_every_default():
+            batch = default_collate([as_tensors(self.dataset[row]) for row in self.rows.tolist()])
+        batch[label_key(batch)] = labels
+        return _moved(batch, labels.device)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _moved(each, device) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_moved(each, device) for each in value]
+    return value.to(device) if isinstance(value, Tensor) else value

@@ -1,0 +1,1 @@
+"""All that meets other Flower programs: compression, deployment and simulation."""

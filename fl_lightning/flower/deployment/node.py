@@ -1,0 +1,135 @@
+"""The ClientApp's work: setting a client up from its node's config, for one message at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import torch
+from flwr.app import Context, Message, MessageType, RecordDict
+
+from fl_lightning.data.batches import Normalise, Shard
+from fl_lightning.data.custom import read_own
+from fl_lightning.data.examples import Examples, Task
+from fl_lightning.data.federation import load_federation
+from fl_lightning.data.sources import read_dataset
+from fl_lightning.engines.node import Node
+from fl_lightning.errors import InputError
+from fl_lightning.flower.deployment.job_description import RESTARTED, JobDescription
+from fl_lightning.flower.deployment.run_config import read_job
+from fl_lightning.machine import keep_freed_memory
+from fl_lightning.models.build import build_model, place
+from fl_lightning.models.devices import clients_device
+from fl_lightning.models.inspection import model_fingerprint
+from fl_lightning.plugins.loading import import_object
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.fields import match_name
+from fl_lightning.wire.messages import RECORD, from_record
+from fl_lightning.wire.state import ClientState
+
+_STATE = "fl-lightning"
+_OVERRIDES = {"data-root": "data.root", "device": "engine.device", "threads": "engine.threads"}
+_KEYS = ("partition-id", "num-partitions", *_OVERRIDES)
+
+
+@contextmanager
+def node_for(message: Message, context: Context) -> Iterator[Node]:
+    """Lend the client, with its state from `context`, and put that back if all goes well."""
+    if message.metadata.message_type == MessageType.QUERY:
+        state = ClientState()  # Flower may have kept what an earlier run left
+        state.keep("job_description", from_record(message.content))
+    elif _STATE in context.state:
+        state = ClientState.from_record(RecordDict({RECORD: context.state[_STATE]}))
+    else:
+        raise InputError(RESTARTED)
+    own = _own_settings(context.node_config)
+    overrides = tuple((_OVERRIDES[key], value) for key, value in own.items() if key in _OVERRIDES)
+    site = _site(context.run_id, tuple(context.run_config.items()), overrides)
+    number = _client_number(own, site.config.data.clients)
+    torch.set_num_threads(site.config.engine.threads)
+    keep_freed_memory()
+    yield site.node(number, JobDescription.read(state.get("job_description")), state)
+    context.state[_STATE] = state.to_record()[RECORD]
+
+
+def _own_settings(node_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Other keys may be for other apps on the same SuperNode."""
+    named = (
+        (match_name(key.replace(".", "-"), _KEYS), value) for key, value in node_config.items()
+    )
+    return {key: value for key, value in named if key}
+
+
+def _client_number(own: Mapping[str, Any], clients: int) -> int:
+    if str(nodes := own.get("num-partitions", clients)) != str(clients):
+        raise InputError(f"there are {nodes} nodes (num-partitions), but data.clients = {clients}")
+    number = str(own.get("partition-id"))
+    if not (number.isdecimal() and int(number) < clients):
+        raise InputError(
+            f"its --node-config needs a partition-id from 0 to {clients - 1}, as data.clients = "
+            f"{clients}, but has {own.get('partition-id', 'none')}"
+        )
+    return int(number)
+
+
+@dataclass
+class _Site:
+    """What a process keeps between messages. In a simulation it serves many nodes."""
+
+    config: Config
+    has_own_root: bool
+    job_description: JobDescription | None = None
+
+    def node(self, number: int, job_description: JobDescription, state: ClientState) -> Node:
+        if job_description != self.job_description:
+            self._set_up(job_description)
+        examples = self._share(number).to(self._client.device)
+        shard = Shard(self.config, job_description.task, number, examples, self._normalise)
+        return Node(self._client, shard, state)
+
+    def _set_up(self, job_description: JobDescription) -> None:
+        config, task, device = self.config, job_description.task, clients_device(self.config.engine)
+        # A published set is the same everywhere, so its root only says where this copy lies.
+        if self.has_own_root and (config.data.is_own or config.data.name in ("folder", "npz")):
+            self._share: Callable[[int], Examples] = cache(partial(own_examples, config, task))
+        else:
+            federation = load_federation(config)
+            if federation.task != task:
+                raise InputError(f"its copy of {config.data.name} differs from the server's")
+            self._share = federation.share
+        model = build_model(config, task)
+        if model_fingerprint(model) != job_description.model_fingerprint:
+            raise InputError("its model differs from the server's, in shape or in frozen values")
+        place(model, device, config.model)
+        self._client = import_object(config.row.client)(config, model, device)
+        self._normalise = Normalise(task, device, row_major=config.model.is_own)
+        self.job_description = job_description
+
+
+@lru_cache(maxsize=1)
+def _site(run_id: int, run_config: tuple[Any, ...], overrides: tuple[Any, ...]) -> _Site:
+    return _Site(read_job(dict(run_config), dict(overrides)), "data.root" in dict(overrides))
+
+
+def own_examples(config: Config, task: Task, number: int) -> Examples:
+    """Return all training examples under a node's own root, numbered as the server's classes."""
+    settings = config.data
+    if settings.is_own:
+        dataset = read_own(config, number)
+        shape = dataset.task.shape if dataset.task else None
+    else:
+        if task.height == task.width:
+            settings = settings.model_copy(update={"image_size": task.height})
+        dataset = read_dataset(settings, spare="test")
+        height, width, channels = dataset.train.inputs.shape[1:]  # type: ignore[union-attr]
+        shape = (channels, height, width)
+    if shape != task.input_shape:
+        raise InputError(f"its examples have shape {shape}, the server's {task.input_shape}")
+    numbers = {name: number for number, name in enumerate(task.classes)}
+    if settings.is_own:  # a Dataset need not name its classes
+        numbers = {str(number): number for number in numbers.values()} | numbers
+    if unknown := [name for name in dataset.classes if name not in numbers]:
+        raise InputError(f"it has classes that the server's data lacks: {unknown[:5]}")
+    table = torch.tensor([numbers[name] for name in dataset.classes])
+    return replace(dataset.train, labels=table[dataset.train.labels])

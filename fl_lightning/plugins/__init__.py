@@ -1,0 +1,1 @@
+"""Loading, calling and fingerprinting the code that users bring. Nothing here imports torch."""

@@ -1,0 +1,170 @@
+"""Estimating a job's memory and disk, so that one that cannot fit is refused before it trains."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fl_lightning.data.batches import Normalise, as_batch
+from fl_lightning.data.federation import Federation
+from fl_lightning.data.items import classify
+from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, test_batch_size
+from fl_lightning.engines.placement import local_workers, this_machine
+from fl_lightning.engines.ray_session import uses_cluster
+from fl_lightning.errors import InputError
+from fl_lightning.machine import available_memory, format_bytes
+from fl_lightning.models.build import meta_model, model_bytes
+from fl_lightning.models.split import halves
+from fl_lightning.runs.folder import RunFolder
+from fl_lightning.seeding import Draw
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.split import SplitSettings
+
+MAX_STATE_IN_MEMORY_BYTES = 256_000_000
+"""Clients' state goes to disk between rounds when there is more of it than this."""
+
+# benchmarks/memory.py compares the estimate that these give with a real run.
+PROCESS_BYTES = 500_000_000  # Python with torch and Lightning loaded
+_RAY_BYTES = 300_000_000
+_MODELS_IN_A_WORKER = 10  # weights, gradients, momentum, frozen and virtual bits, payloads
+_MODELS_IN_THE_SERVER = 10  # weights, float64 sums, a decoded reply, payloads, a checkpoint
+
+Change = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes at the peak. Memory is the host's, over all processes."""
+
+    memory: int
+    disk: int
+    checkpoint: int
+    spills_to_disk: bool
+
+
+def estimate(config: Config, federation: Federation) -> Footprint:
+    layers = meta_model(config, federation.task)
+    model, clients = model_bytes(layers), config.data.clients
+    frozen = sum(p.nbytes for p in layers.parameters() if not p.requires_grad)
+    turns = config.train.rounds
+    state = model * min(
+        clients * config.method.models_kept(turns),
+        turns * config.clients_per_round * config.method.models_kept(1),
+    )
+    on_disk = state > MAX_STATE_IN_MEMORY_BYTES
+
+    batch = min(config.train.batch_size, max(federation.sizes))
+    # A test pass keeps no graph, so it holds only a few layers' outputs at a time.
+    examples = max(batch, test_batch_size(federation.task) // 4)
+    example = 0 if this_machine(config).gpus else _activation_bytes(layers, federation)
+    coding = config.method.coding_models() * model
+    worker = _MODELS_IN_A_WORKER * model + coding
+    worker += examples * example + frozen
+    server = config.method.server_models(clients) * model
+    memory = _MODELS_IN_THE_SERVER * model + coding + 2 * server + (0 if on_disk else state)
+    if isinstance(config.method, SplitSettings):
+        front, _ = halves(layers)
+        # Each client holds a front, its gradient and momentum, and all batches are live at once.
+        fronts = clients * sum(parameter.nbytes for parameter in front.parameters())
+        state += 2 * fronts + model
+        memory += 3 * fronts
+        memory += batch * config.clients_per_round * max(1, len(config.method.widths())) * example
+    if config.engine.name == "local":
+        memory += worker + PROCESS_BYTES // 2
+    elif not uses_cluster(config.engine):  # a cluster's nodes are not ours to measure
+        workers = local_workers(config)
+        in_flight = min(CALLS_AHEAD * workers * max(CALL_BYTES, model), clients * model)
+        memory += workers * (worker + PROCESS_BYTES) + 2 * in_flight
+        memory += _RAY_BYTES + federation.nbytes
+    checkpoint = state + server + 2 * model
+    disk = 2 * checkpoint + model + (state if on_disk and not uses_cluster(config.engine) else 0)
+    return Footprint(int(memory), int(disk), int(checkpoint), on_disk)
+
+
+@torch.no_grad()
+def _activation_bytes(model: nn.Module, federation: Federation) -> int:
+    """Return the bytes of every layer's output for one example. Our models compute none for it."""
+    is_ours, sizes = next(model.parameters()).is_meta, []
+
+    def note(layer: object, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            each = output.shape[1:].numel() * output.itemsize
+            sizes.append(each if is_ours else output.nbytes // 2)
+
+    for layer in model.modules():
+        if not any(layer.children()):
+            layer.register_forward_hook(note)
+    if not is_ours:
+        normalise = Normalise(federation.task, torch.device("cpu"), row_major=True)
+        with (draw := Draw(0, "")).as_every_default():
+            classify(model.eval(), as_batch(federation.train[:2], normalise, draw))
+    elif model_bytes(model) < available_memory():
+        # An empty batch, since a pass on the meta device takes two seconds of imports.
+        blank = {
+            name: torch.empty(t.shape, dtype=t.dtype) for name, t in model.state_dict().items()
+        }
+        model.load_state_dict(blank, assign=True)
+        model.eval()(federation.task.probe()[:0])
+    return 2 * sum(sizes)  # and as much again for gradients and the allocator's slack
+
+
+def require_room(config: Config, federation: Federation, folder: RunFolder) -> Footprint:
+    """Return the job's footprint, or refuse it and name settings with which it would fit."""
+    memory, disk = available_memory(), shutil.disk_usage(folder.nearest_existing()).free
+    replaced = (path for path in folder.path.glob("checkpoint/*") if path.suffix != ".damaged")
+    disk += sum(path.stat().st_size for path in replaced)
+
+    def fits(change: Change) -> bool:
+        footprint = estimate(_changed(config, change), federation)
+        return footprint.memory <= memory and footprint.disk <= disk
+
+    footprint = estimate(config, federation)
+    shortages = [
+        f"about {format_bytes(needed)} of {what}, but {format_bytes(free)} is free"
+        for what, needed, free in (
+            ("memory", footprint.memory, memory),
+            (f"disk under {folder.nearest_existing()}", footprint.disk, disk),
+        )
+        if needed > free
+    ]
+    if not shortages:
+        return footprint
+
+    ladders = list(_ladders(config))
+    remedies = [change for ladder in ladders if (change := next(filter(fits, ladder), None))]
+    together = {key: value for ladder in ladders if ladder for key, value in ladder[-1].items()}
+    if not remedies and fits(together):
+        remedies = [together]
+    spelled = [" ".join(f"{key}={value}" for key, value in r.items()) for r in remedies]
+    advice = "it would fit with " + ", or ".join(spelled) if spelled else _LAST_RESORT
+    raise InputError(f"this job needs {', and '.join(shortages)}; {advice}")
+
+
+_LAST_RESORT = "choose a smaller model.name or fewer data.clients, or make room"
+
+
+def _ladders(config: Config) -> Iterator[list[Change]]:
+    """Yield series of changes, each step of which saves more than the one before."""
+    yield [
+        {f"method.{key}": value for key, value in c.items()}
+        for c in config.method.smaller_settings()
+    ]
+    if config.engine.name == "ray" and not uses_cluster(config.engine):
+        fewer = [{"engine.workers": count} for count in _halves(local_workers(config))]
+        yield [*fewer, {"engine.name": "local"}]
+    yield [{"train.batch_size": size} for size in _halves(config.train.batch_size)]
+
+
+def _halves(number: int) -> list[int]:
+    return [number >> shift for shift in range(1, number.bit_length())]
+
+
+def _changed(config: Config, change: Change) -> Config:
+    for key, value in change.items():
+        table, name = key.split(".")
+        section = getattr(config, table).model_copy(update={name: value})
+        config = config.model_copy(update={table: section})
+    return config

@@ -1,0 +1,130 @@
+"""One round after another: exchange, test, and a row of metrics."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from fl_lightning.engines.base import Engine, Score
+from fl_lightning.errors import RunError
+from fl_lightning.models.build import build_model
+from fl_lightning.models.inspection import model_fingerprint
+from fl_lightning.plugins.fingerprints import code_fingerprints
+from fl_lightning.plugins.loading import import_object
+from fl_lightning.runs.observer import Row
+from fl_lightning.training.meter import Meter
+from fl_lightning.wire.links import Links
+from fl_lightning.wire.payload import Tensors
+from fl_lightning.wire.traffic import DIRECTIONS, Traffic
+
+if TYPE_CHECKING:
+    from strategies.base import FederatedStrategy
+
+COLUMNS = (
+    "round",
+    "accuracy",
+    "loss",
+    "train_loss",
+    "uplink_bytes",
+    "downlink_bytes",
+    "simulated_seconds",
+    "wall_seconds",
+)
+
+
+class Training:
+    """The server's side of a run. Flower's `Strategy.start` can neither resume nor fail."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.config = engine, engine.job.config
+        self.task = engine.job.federation.task
+        self.roster, self.links = engine.roster(), Links(self.config)
+        model = build_model(self.config, self.task)
+        self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.model_fingerprint = model_fingerprint(model)
+        self.code_fingerprints = code_fingerprints(self.config.own_names, self.config.objects)
+        strategy = import_object(self.config.row.strategy)
+        self.strategy: FederatedStrategy = strategy(self.config, self.task, model, self.roster)
+        self.devices = engine.devices()
+        self.data_fingerprint = engine.job.federation.fingerprint()
+        self.rows: list[Row] = []
+        self.traffic = Traffic()
+        self.last_round_seconds = 0.0
+        self._began = time.perf_counter()
+
+        self._validates = "validation" in engine.job.federation.held_out
+        self._groups = dict(enumerate(self.links.groups, 1)) if len(self.links.groups) > 1 else {}
+        self.columns = [
+            *COLUMNS,
+            *self.strategy.columns,
+            *(f"accuracy{suffix}" for suffix in self.strategy.models() if suffix),
+            *(("validation_accuracy", "validation_loss") if self._validates else ()),
+            *(f"{way}_bytes_group_{group}" for group in self._groups for way in DIRECTIONS),
+        ]
+
+    @property
+    def finished(self) -> bool:
+        return len(self.rows) >= self.config.train.rounds
+
+    def run_round(self) -> Row:
+        round_, began = len(self.rows) + 1, time.perf_counter()
+        meter = Meter(self.engine, self.roster, self.links, round_)
+        values = {"round": round_, **(self.strategy.run_round(round_, meter) or {})}
+        if self.config.train.tests(round_):
+            values |= self._scores()
+        for way in DIRECTIONS:
+            values[f"{way}_bytes"] = meter.traffic.total(way)
+            for group, clients in self._groups.items():
+                values[f"{way}_bytes_group_{group}"] = meter.traffic.total(way, clients)
+        values["simulated_seconds"] = self._so_far("simulated_seconds") + meter.simulated_seconds
+        values["wall_seconds"] = round(time.perf_counter() - self._began, 3)
+
+        self.last_round_seconds = time.perf_counter() - began
+        self.traffic.add_round(meter.traffic)
+        self.rows.append({column: values.get(column) for column in self.columns})
+        return self.rows[-1]
+
+    def test_last_round(self) -> None:
+        """Test the model, if the run is to end with a round that passed without a test."""
+        if self.rows[-1]["accuracy"] is None:
+            self.rows[-1] = {**self.rows[-1], **self._scores()}
+
+    def _so_far(self, column: str) -> float:
+        return (self.rows[-1][column] if self.rows else None) or 0.0
+
+    def _scores(self) -> dict[str, float]:
+        models = self.strategy.models()
+        scores = self.test(models)
+        if not math.isfinite(scores[""].loss):
+            raise RunError("the global model's loss is NaN or infinite; try a smaller train.lr")
+        values = {f"accuracy{suffix}": score.accuracy for suffix, score in scores.items()}
+        values["loss"] = scores[""].loss
+        if self._validates:
+            score = self.engine.evaluate(models[""], "validation")
+            values |= {"validation_accuracy": score.accuracy, "validation_loss": score.loss}
+        return values
+
+    def test(self, models: Mapping[str, Tensors]) -> dict[str, Score]:
+        """Return each model's score. One that goes by two names is tested once."""
+        distinct = {id(weights): weights for weights in models.values()}
+        scores = {key: self.engine.evaluate(weights) for key, weights in distinct.items()}
+        return {suffix: scores[id(weights)] for suffix, weights in models.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows,
+            "traffic": self.traffic.state_dict(),
+            "strategy": self.strategy.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.rows = list(state["rows"])
+        for index, row in enumerate(self.rows):
+            if not self.config.train.tests(index + 1):  # a last round before the run was extended
+                scores = [
+                    name for name in row if name.startswith(("accuracy", "loss", "validation"))
+                ]
+                self.rows[index] = {**row, **dict.fromkeys(scores)}
+        self.traffic.load_state_dict(state["traffic"])
+        self.strategy.load_state_dict(state["strategy"])
+        self._began = time.perf_counter() - self._so_far("wall_seconds")

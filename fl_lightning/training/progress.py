@@ -1,0 +1,126 @@
+"""What a run shows: a live bar on a terminal, plain lines elsewhere, and a closing summary."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from fl_lightning.machine import format_bytes
+from fl_lightning.plugins.references import short_name
+from fl_lightning.runs.observer import Observer, Row
+from fl_lightning.runs.result import Result
+from fl_lightning.settings.config import Config
+
+
+class Lines(Observer):
+    def __init__(self, runtime: str = "") -> None:
+        self._runtime = runtime
+
+    def training(self, config: Config, parameters: int, rows: Sequence[Row]) -> None:
+        self.rounds = config.train.rounds
+        self._counted, self._uplink, self._downlink = 0, 0.0, 0.0
+        self._accuracy: float | None = None
+        method, data, model = (
+            short_name(t.name) for t in (config.method, config.data, config.model)
+        )
+        print(
+            f"{method} on {data}: {config.data.clients} clients, "
+            f"{model} with {parameters:,} parameters, "
+            + (self._runtime or f"{config.engine.name} engine")
+            + (f", resumed after round {len(rows)}" if rows else ""),
+            flush=True,
+        )
+
+    def progressed(self, rows: Sequence[Row]) -> None:
+        print(*self.describe(rows), sep="  ", flush=True)
+
+    def describe(self, rows: Sequence[Row]) -> tuple[str, str]:
+        if len(rows) <= self._counted:  # the run went back to a checkpoint
+            self._counted, self._uplink, self._downlink = 0, 0.0, 0.0
+        for row in rows[self._counted :]:
+            self._uplink += row["uplink_bytes"] or 0
+            self._downlink += row["downlink_bytes"] or 0
+            self._accuracy = self._accuracy if row["accuracy"] is None else row["accuracy"]
+        self._counted = done = len(rows)
+        left = (rows[-1]["wall_seconds"] or 0) / done * (self.rounds - done)
+        accuracy = "-" if self._accuracy is None else f"{self._accuracy:.1%}"
+        return (
+            f"round {done:{len(str(self.rounds))}}/{self.rounds}",
+            f"accuracy {accuracy:>5}  up {format_bytes(self._uplink):>7}  "
+            f"down {format_bytes(self._downlink):>7}  {timedelta(seconds=round(left))} left",
+        )
+
+
+class Bar(Lines):
+    def __init__(self, progress: Progress) -> None:
+        super().__init__()
+        self._progress = progress
+        self._task = progress.add_task("loading PyTorch", total=None, figures="")
+
+    def preparing(self, step: str) -> None:
+        self._progress.update(self._task, description=step)
+
+    def training(self, config: Config, parameters: int, rows: Sequence[Row]) -> None:
+        super().training(config, parameters, rows)
+        self._progress.update(self._task, description="training")
+
+    def progressed(self, rows: Sequence[Row]) -> None:
+        title, figures = self.describe(rows)
+        self._progress.update(
+            self._task, description=title, figures=figures, total=self.rounds, completed=len(rows)
+        )
+
+
+@contextmanager
+def live_bar() -> Iterator[Progress | None]:
+    """Yield None where the output is not a terminal."""
+    progress = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None, table_column=Column(max_width=40)),
+        TextColumn("{task.fields[figures]}", markup=False),
+        refresh_per_second=4,
+        transient=True,
+        redirect_stderr=sys.stderr.isatty(),
+    )
+    if not (sys.stdout.isatty() and progress.console.is_interactive):
+        yield None
+        return
+    with progress:
+        yield progress
+
+
+@contextmanager
+def show_progress() -> Iterator[Observer]:
+    with live_bar() as bar:
+        yield Lines() if bar is None else Bar(bar)
+
+
+def print_result(result: Result) -> None:
+    summary = result.summary
+    lines = {
+        "accuracy": f"{result.accuracy:.1%} "
+        f"(best {summary['best_accuracy']:.1%}, in round {summary['best_round']})"
+    }
+    for way in ("uplink", "downlink"):
+        bits = summary[f"{way}_bits_per_parameter"]
+        lines[way] = f"{format_bytes(summary[f'{way}_bytes'])} ({bits:.2f} bits per parameter)"
+    if summary.get("saving") is not None:
+        lines["saving"] = f"{summary['saving']:.1f}× over float32"
+    elif not result.uplink_bytes:
+        lines["saving"] = "none, since no client ever replied"
+    if summary.get("measured_reduction"):
+        lines["reduction"] = (
+            f"{summary['nominal_reduction']:g}× nominal and {summary['measured_reduction']:.1f}× "
+            "measured, for the slowest group"
+        )
+    lines["time"] = (
+        f"{summary['wall_seconds']:,.1f} s of training, "
+        f"{summary['simulated_seconds']:,.1f} s on the simulated links"
+    )
+    lines["folder"] = str(result.folder)
+    print()
+    for name, text in lines.items():
+        print(f"{name:10} {text}")

@@ -1,0 +1,56 @@
+"""What may differ when a run's folder is opened again. No torch here."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fl_lightning.errors import InputError
+from fl_lightning.runs.checkpoint_files import newest_checkpoint
+from fl_lightning.runs.deciding_settings import deciding_settings
+from fl_lightning.runs.folder import RunFolder
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.reader import flatten, read_config
+from fl_lightning.training.integrity import trusted_summary
+
+
+def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend: bool) -> Config:
+    """Read a run's config with overrides, refusing any change that would make it another run.
+
+    With `may_extend`, train.rounds may be any number from the rounds already done upwards.
+    """
+    # The summary has the settings that were trained with, even if config.toml was edited since.
+    config, summary = read_config(folder.config_path, overrides), trusted_summary(folder)
+    own = {key: value for key, value in overrides.items() if key.endswith(".name")}
+    stored = summary.get("config") or read_config(folder.config_path, own).to_dict()
+    require_same_settings(stored, config, may_extend=may_extend)
+
+    before, after = stored["train"]["rounds"], config.train.rounds
+    if after != before and config.train.schedule != "constant":
+        raise InputError(f"train.rounds = {after}: train.schedule is laid out for {before} rounds")
+    if after < before:
+        # A run that was killed has a checkpoint that is newer than its summary.
+        checkpoint = newest_checkpoint(folder.path)
+        done = max(summary.get("rounds", 0), checkpoint.rounds if checkpoint else 0)
+        if after < done:
+            raise InputError(
+                f"train.rounds = {after}: the run has done {done} rounds; give at least {done}"
+            )
+    if (key := config.method.tied_to_rounds(before, after)) and key not in overrides:
+        raise InputError(
+            f"train.rounds = {after}: {key} is laid out for {before} rounds; give it too, with its "
+            "present value, to go on all the same"
+        )
+    return config
+
+
+def require_same_settings(stored: Mapping[str, Any], config: Config, *, may_extend: bool) -> None:
+    now = deciding_settings(config.to_dict())
+    for key, before in deciding_settings(stored).items():
+        if now.get(key) == before or (may_extend and key == "train.rounds"):
+            continue
+        also = ", train.round_timeout, train.min_replies and train.rounds" if may_extend else ""
+        given, had = flatten(config.to_dict()).get(key), flatten(stored).get(key, before)
+        raise InputError(
+            f"{key} = {json.dumps(given)}: the run has {json.dumps(had)}, and only "
+            f"engine.*, data.root{also} can be given"
+        )

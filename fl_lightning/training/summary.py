@@ -1,0 +1,111 @@
+"""The content of summary.json."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import fl_lightning
+from fl_lightning.machine import processor_name, usable_cpus
+from fl_lightning.models.devices import device_name
+from fl_lightning.runs.layout import RUN_FORMAT
+from fl_lightning.runs.result import without_empty_savings
+from fl_lightning.training.loop import Training
+from fl_lightning.wire.traffic import DIRECTIONS, Traffic
+
+
+def summarise(training: Training, status: str, error: str | None = None) -> dict[str, Any]:
+    summary: dict[str, Any] = {"format": RUN_FORMAT, "status": status}
+    if error is not None:
+        summary["error"] = error
+    summary |= {"method": training.config.method.name, "rounds": len(training.rows)}
+    if training.rows:
+        summary |= _accuracy(training) | _costs(training)
+    return summary | {
+        "parameters": training.parameters,
+        "task": training.task.to_dict(),
+        "config": training.config.to_dict(),
+        "data_fingerprint": training.data_fingerprint,
+        "model_fingerprint": training.model_fingerprint,
+        "code_fingerprints": training.code_fingerprints,
+        "resumable": training.engine.keeps_state,
+        "versions": _versions(),
+        "hardware": _hardware(training),
+    }
+
+
+def inexact_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """Name the differences between two summaries that change how floats are rounded."""
+
+    def conditions(summary: dict[str, Any]) -> dict[str, Any]:
+        hardware, versions = summary["hardware"], summary["versions"]
+        return {
+            "engine.threads": summary["config"]["engine"]["threads"],
+            "the device": ", ".join(hardware["devices"]),
+            "the server's device": hardware["server_device"],
+            "the CPU": f"{hardware['cpu']} ({hardware['instructions']})",
+            **{package: versions[package] for package in ("fl-lightning", "torch", "numpy")},
+        }
+
+    old, new = conditions(before or after), conditions(after)
+    code = before.get("code_fingerprints", {}).items()
+    return [
+        *(f"{name} was {old[name]} and is {new[name]}" for name in new if old[name] != new[name]),
+        *(
+            f"the code of {k} has changed"
+            for k, v in code
+            if after["code_fingerprints"].get(k) != v
+        ),
+    ]
+
+
+def _accuracy(training: Training) -> dict[str, Any]:
+    tested = [row for row in training.rows if row["accuracy"] is not None]
+    if not tested:
+        return {}
+    judge = "validation_accuracy" if "validation_accuracy" in training.columns else "accuracy"
+    best = max(tested, key=lambda row: row[judge] or 0.0)
+    return {
+        "accuracy": tested[-1]["accuracy"],
+        "best_accuracy": best["accuracy"],
+        "best_round": best["round"],
+    }
+
+
+def _costs(training: Training) -> dict[str, Any]:
+    traffic, last = training.traffic, training.rows[-1]
+    figures = traffic_figures(traffic, training.parameters) | training.strategy.summarise(traffic)
+    return without_empty_savings(figures) | {
+        "simulated_seconds": last["simulated_seconds"],
+        "wall_seconds": last["wall_seconds"],
+    }
+
+
+def traffic_figures(traffic: Traffic, parameters: int) -> dict[str, Any]:
+    """Return the summary's entries on bytes that are worked out alike for every method."""
+    figures: dict[str, Any] = {f"{way}_bytes": traffic.total(way) for way in DIRECTIONS}
+    for way in DIRECTIONS:
+        values = parameters * max(1, traffic.turns(way))
+        figures[f"{way}_bits_per_parameter"] = 8 * traffic.total(way) / values
+    return figures | {"bytes_by_kind": {way: traffic.by_kind(way) for way in DIRECTIONS}}
+
+
+def _versions() -> dict[str, str]:
+    versions = {"fl-lightning": fl_lightning.__version__, "python": platform.python_version()}
+    for package in ("torch", "lightning", "flwr", "ray", "numpy"):
+        for found in metadata.distributions(name=package):
+            versions.setdefault(package, found.version)
+    return versions
+
+
+def _hardware(training: Training) -> dict[str, Any]:
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": processor_name(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "cpus": usable_cpus(),
+        "devices": training.devices,
+        "server_device": device_name(training.strategy.device),
+        "workers": training.engine.workers,
+    }

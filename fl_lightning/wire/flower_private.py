@@ -1,0 +1,40 @@
+"""All that we use of Flower's private API, which is the reason that Flower is pinned."""
+
+from flwr.app import Message
+from flwr.app.message import make_message
+from flwr.common.config import flatten_dict, parse_config_args
+from flwr.common.constant import ErrorCode, SType
+from flwr.supercore.logger import update_console_handler
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+RUN_ID = 1
+SERVER_NODE_ID = 1
+FIRST_NODE_ID = SERVER_NODE_ID + 1
+
+__all__ = [
+    "FIRST_NODE_ID",
+    "RUN_ID",
+    "SERVER_NODE_ID",
+    "ErrorCode",
+    "Run",
+    "SType",
+    "act_as_server",
+    "flatten_dict",
+    "make_message",
+    "parse_config_args",
+    "set_message_id",
+    "update_console_handler",
+]
+
+
+def act_as_server(run_id: int = RUN_ID) -> Run:
+    """Give this process the identity that `Message` stamps on requests."""
+    TaskIdentity.run_id = run_id
+    TaskIdentity.node_id = SERVER_NODE_ID
+    TaskIdentity.task_id = 1
+    return Run.create_empty(run_id)
+
+
+def set_message_id(message: Message, message_id: str) -> None:
+    message.metadata.__dict__["_message_id"] = message_id

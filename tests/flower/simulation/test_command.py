@@ -1,0 +1,181 @@
+import json
+import logging
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from fl_lightning.cli.simulation import main
+from fl_lightning.flower.simulation.backend import Backend
+from tests.jobs import REPOSITORY, SMALL, outcome, simulate, small_run, words
+
+PYPROJECT = """
+[tool.flwr.app.components]
+serverapp = "strategies:app"
+clientapp = "clients.base:app"
+[tool.flwr.app.config]
+fails = ""
+nested.rounds = 1
+"""
+CLIENT = """
+import os, time
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+app = ClientApp()
+
+@app.query()
+def count(message, context):
+    node = context.node_config["partition-id"]
+    assert context.run_config["fails"] != "clients", "as asked"
+    time.sleep(message.content["ask"]["sleep"] * (node == 4))
+    seen = context.state.setdefault("seen", ConfigRecord({"times": 0}))
+    seen["times"] += 1
+    facts = {**context.node_config, **seen, "pid": os.getpid(), "run": context.run_id}
+    return Message(RecordDict({"facts": ConfigRecord(facts)}), reply_to=message)
+"""
+SERVER = """
+import json, sys
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.serverapp import ServerApp
+
+app = ServerApp()
+
+@app.main()
+def main(grid, context):
+    assert context.run_config["fails"] != "server", "as asked"
+
+    def ask(sleep=0):
+        content = RecordDict({"ask": ConfigRecord({"sleep": sleep})})
+        return [Message(content, node, "query") for node in grid.get_node_ids()]
+
+    for _ in range(context.run_config["nested.rounds"]):
+        ids = set(grid.push_messages(ask()))
+        while ids:
+            ids -= {reply.metadata.reply_to_message_id for reply in grid.pull_messages(ids)}
+    replies = grid.send_and_receive(ask(sleep=60), timeout=2)
+    facts = [dict(reply.content["facts"]) for reply in replies if reply.has_content()]
+    print(json.dumps({"facts": facts, "torch": "torch" in sys.modules}))
+"""
+
+
+def write_app(server=SERVER, client=CLIENT):
+    Path("my app/clients").mkdir(parents=True)
+    for name, text in {
+        "pyproject.toml": PYPROJECT,
+        "strategies.py": server,
+        "clients/base.py": client,
+    }.items():
+        Path("my app", name).write_text(text)
+    return "--app", "my app", "--num-supernodes", "5"
+
+
+def test_an_app_with_its_own_strategies_and_clients_runs_with_all_the_old_flags():
+    backend = {"client-resources": {"num-cpus": 2}, "init_args": {"num_cpus": 7}}
+    result = simulate(
+        *write_app(),
+        *("--run-config", "nested.rounds=2", "--backend", "ray", "--run-id", 77, "--verbose"),
+        *("--backend-config", json.dumps(backend), "--flwr-dir", "home", "--enable-tf-gpu-growth"),
+    )
+    assert result.returncode == 0, result.stderr
+    printed = json.loads(result.stdout.splitlines()[-1])
+    assert len({facts.pop("pid") for facts in printed["facts"]}) == 3
+    assert printed == {
+        "facts": [
+            {"partition-id": k, "num-partitions": 5, "times": 3, "run": 77} for k in range(4)
+        ],
+        "torch": False,
+    }
+
+
+@pytest.mark.parametrize(
+    ("fails", "message"),
+    [("server", "the ServerApp raised"), ("clients", "every node failed its last query message:")],
+)
+def test_an_app_that_fails_exits_with_1(fails, message):
+    result = simulate(*write_app(), "--run-config", f'fails="{fails}"')
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1] == f"error: {message} AssertionError: as asked"
+
+
+def test_a_legacy_app_with_the_mod_is_told_why_it_fails():
+    server = """
+from flwr.server import ServerAppComponents, ServerConfig
+from flwr.serverapp import ServerApp
+app = ServerApp(server_fn=lambda context: ServerAppComponents(config=ServerConfig(1)))
+"""
+    client = """
+from flwr.client import ClientApp, NumPyClient
+from fl_lightning import CompressionMod
+app = ClientApp(lambda context: NumPyClient().to_client(), mods=[CompressionMod()])
+"""
+    result = simulate(
+        *write_app(server, client), "--backend-config", '{"init_args":{"num_cpus":1}}'
+    )
+    assert result.returncode == 1
+    assert "this app is on Flower's legacy API" in result.stderr
+
+
+def test_the_mod_works_in_an_app_with_its_own_strategies_and_clients():
+    example = (REPOSITORY / "examples/compressed-app/digits_app.py").read_text()
+    app = write_app("from clients.base import server as app", f"{example}\napp = client")
+    Path("my app/pyproject.toml").write_text(PYPROJECT + "rounds = 8")
+    result = simulate(*app)
+    assert result.returncode == 0, result.stderr
+    assert float(re.findall(r"'accuracy': (0\.\d+)", result.stderr)[-1]) > 0.85
+    assert float(re.search(r"([\d.]+)× less", result.stderr)[1]) > 10
+
+
+def status_of(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["flower-simulation", *map(str, arguments)])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for attribute in ("handlers", "propagate", "level"):  # the command sets up the log its own way
+        log = logging.getLogger("fl_lightning")
+        monkeypatch.setattr(log, attribute, getattr(log, attribute))
+    with pytest.raises(SystemExit) as stop:
+        main()
+    return stop.value.code
+
+
+def test_this_project_is_such_an_app():
+    config = f'config="digits" set="{" ".join(words(SMALL))}" out="runs/a"'
+    result = simulate("--app", REPOSITORY, "--num-supernodes", 3, "--run-config", config)
+    assert result.returncode == 0, result.stderr
+    assert outcome("runs/a") == outcome(small_run().folder)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "--num-supernodes 3, but data.clients = 10"),
+        (["--run-config", "rounds=3"], "has only config, set, out"),
+        (["--run-config", "config=digits"], "cannot read the run config"),
+        (["--run-config", 'set="train.round=3"'], "did you mean train.rounds"),
+        (["--app", "."], "cannot read"),
+        (["--backend", "dask"], "the only backend is ray"),
+        (["--backend-config", "{'a'}"], "--backend-config: Expecting property name"),
+        (["--backend-config", '{"client_resources": {"cpus": 1}}'], "unknown key cpus"),
+        (["--backend-config", '{"client_resources": {"num_cpus": 0}}'], "num_cpus = 0"),
+        (
+            [
+                "--num-supernodes",
+                10,
+                "--backend-config",
+                '{"client_resources": {"num_cpus": 9999}}',
+            ],
+            "a client needs 9999 CPUs",
+        ),
+    ],
+)
+def test_bad_input_exits_with_2(arguments, message, monkeypatch, capsys):
+    assert status_of(monkeypatch, "--app", REPOSITORY, "--num-supernodes", 3, *arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cpus_each", "gpus_each", "workers"),
+    [(None, None, 16), (0.5, 0, 20), (3, None, 5), (1, 0.25, 8), (1, 0.4, 4), (1, 2, 1)],
+)
+def test_client_resources_decide_the_workers(cpus_each, gpus_each, workers):
+    assert Backend(cpus_each, gpus_each, {}).workers(cpus=16, gpus=2, nodes=20) == workers
