@@ -2,18 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from fl_lightning.codecs.payload import Payload
 from fl_lightning.data.batches import Shard
 from fl_lightning.models.tensors import all_finite
 from fl_lightning.settings.config import Config
-from fl_lightning.wire.payload import Payload
+from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.wire.state import ClientState
 
+S = TypeVar("S", bound=MethodSettings)
 
-class Client(ABC):
+
+class Client(ABC, Generic[S]):
     """Answers the messages of any number of clients, one at a time.
 
     A worker has one instance and one model for all its clients, so whatever belongs to one client
@@ -23,6 +27,7 @@ class Client(ABC):
 
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         self.config, self.model, self.device = config, model, device
+        self.settings = cast(S, config.method)
 
     @abstractmethod
     def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:

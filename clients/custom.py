@@ -3,17 +3,18 @@
 import torch
 from torch import nn
 
+from fl_lightning.codecs.payload import Payload
 from fl_lightning.data.batches import Shard
 from fl_lightning.models.devices import CPU
-from fl_lightning.models.tensors import assign, copy_of
+from fl_lightning.models.tensors import Tensors, assign, copy_of
 from fl_lightning.settings.config import Config
-from fl_lightning.wire.payload import Payload, Tensors
+from fl_lightning.settings.method_settings import MethodSettings
 
 from .base import Client
 from .whole_model import LocalTraining
 
 
-class CustomClient(Client):
+class CustomClient(Client[MethodSettings]):
     """The client half of a `Method`. Define `respond`, and call `train` from it.
 
     `tensors` holds the model's parameters and buffers by name, less the frozen ones. They are on

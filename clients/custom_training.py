@@ -13,6 +13,7 @@ from fl_lightning.data.items import Batch, label_key
 from fl_lightning.settings.sections import TrainSettings
 
 from .lightning_setup import fit, trainer_on
+from .proximal import ProximalTerm
 from .virtual_bits import VirtualBits
 
 
@@ -32,9 +33,11 @@ class _Epochs:
 class _Watch:
     """Sums the loss, and lends the optimizer the virtual bits in place of their weights."""
 
-    def __init__(self, lr_factor: float, bits: Sequence[VirtualBits]) -> None:
+    def __init__(
+        self, lr_factor: float, bits: Sequence[VirtualBits], proximal: ProximalTerm
+    ) -> None:
         self.loss_sum: Tensor | float = 0.0
-        self._lr_factor, self._bits = lr_factor, bits
+        self._lr_factor, self._bits, self._proximal = lr_factor, bits, proximal
         self._lent: list[VirtualBits] = []
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -49,7 +52,8 @@ class _Watch:
                 config.scheduler.base_lrs = [rate * self._lr_factor for rate in rates]
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        stepped = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+        self._proximal.add_gradient(stepped.values())
         self._lent = [bits for bits in self._bits if id(bits.weight) in stepped]
         for bits in self._lent:
             bits.lend()
@@ -72,7 +76,7 @@ class _Watch:
         for optimizer in trainer.optimizers:
             optimizer.state.clear()
         module.zero_grad()
-        self._bits = ()
+        self._bits, self._proximal = (), ProximalTerm((), 0)
 
 
 @cache
@@ -91,7 +95,8 @@ def fit_own(
     bits: Sequence[VirtualBits],
 ) -> Tensor | float:
     """Return the sum of the examples' losses. A new Trainer lets the module count from epoch 0."""
-    watch = _callback(package)(settings.lr_factor(round_), bits)
+    proximal = ProximalTerm(module.parameters(), settings.proximal)
+    watch = _callback(package)(settings.lr_factor(round_), bits, proximal)
     trainer = trainer_on(device, settings.precision, package, [watch])
     fit(trainer, module, _Epochs(batches, module), settings.local_epochs)
     return watch.loss_sum

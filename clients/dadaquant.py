@@ -1,30 +1,28 @@
 """DAdaQuant's client: use the width that the server chose, and report the received model's loss."""
 
-from typing import cast
-
 import torch
 import torch.nn.functional as F
 
+from fl_lightning.codecs.payload import Payload, decode_count, encode_number, part
 from fl_lightning.data.batches import Shard, in_order
 from fl_lightning.data.items import classify
 from fl_lightning.models.tensors import assign
 from fl_lightning.settings.whole_model import DAdaQuantSettings
-from fl_lightning.wire.codecs import FixedWidth
-from fl_lightning.wire.payload import Payload, decode_count, encode_number, part, read_plain
-from fl_lightning.wire.state import ClientState
+from fl_lightning.wire.pipeline import build_uplink
+from fl_lightning.wire.replica import Replica
+from fl_lightning.wire.uplink import Uplink
 
 from .base import require_finite
-from .updates import UpdateClient
+from .fedavg import FedAvgClient
 
 
-class DAdaQuantClient(UpdateClient):
-    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
-        received = read_plain(payload, self.tensors)
-        assign(self.tensors, received)
-        reply = {"received_loss": encode_number(self._loss(shard))}
-        entropy = cast(DAdaQuantSettings, self.config.method).entropy
-        codec = FixedWidth(decode_count(part(payload, "bits")), entropy)
-        return reply | self.train_and_encode(received, round_, shard, state, codec)
+class DAdaQuantClient(FedAvgClient[DAdaQuantSettings]):
+    def before_training(self, replica: Replica, shard: Shard) -> Payload:
+        assign(self.tensors, replica.weights)
+        return {"received_loss": encode_number(self._loss(shard))}
+
+    def uplink_for(self, payload: Payload) -> Uplink:
+        return build_uplink(self.config, self.spec, bits=decode_count(part(payload, "bits")))
 
     @torch.no_grad()
     def _loss(self, shard: Shard) -> float:

@@ -1,24 +1,15 @@
 """FedBiF's client: receive m-bit codes, train the round's active bits, upload only those."""
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 
+from fl_lightning.codecs.codes import write_codes
+from fl_lightning.codecs.payload import Payload, checksum, decode_count, read_plain, write_plain
 from fl_lightning.data.batches import Shard
-from fl_lightning.models.tensors import bit_trained
+from fl_lightning.models.tensors import Tensors, bit_trained
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
-from fl_lightning.wire.codes import write_codes
-from fl_lightning.wire.payload import (
-    Payload,
-    Tensors,
-    checksum,
-    decode_count,
-    read_plain,
-    write_plain,
-)
 from fl_lightning.wire.state import ClientState
 
 from .base import require_finite
@@ -28,10 +19,9 @@ from .whole_model import WholeModelClient
 REDRAWN_BOUND = 0.001
 
 
-class FedBiFClient(WholeModelClient):
+class FedBiFClient(WholeModelClient[FedBiFSettings]):
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         super().__init__(config, model, device)
-        self.settings = cast(FedBiFSettings, config.method)
         self.storage = STORAGE[self.settings.virtual_dtype]
         self.quantized = bit_trained(model, last=self.settings.quantize == "all")
         self.plain = [name for name in self.tensors if name not in self.quantized]

@@ -11,25 +11,21 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from fl_lightning.codecs.payload import Payload, decode_count, encode_plain
+from fl_lightning.codecs.quantizers import at_width
+from fl_lightning.codecs.torch_backend import TorchBackend
 from fl_lightning.data.batches import Batches, Shard
 from fl_lightning.data.items import inputs_of, label_key
 from fl_lightning.models.custom import in_training
 from fl_lightning.models.optimizer import Sgd
 from fl_lightning.models.split import halves, narrowed, width_last
-from fl_lightning.models.tensors import assign, tensors_of, trained_names
+from fl_lightning.models.tensors import Tensors, assign, tensors_of, trained_names
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.wire.activations import write_batch
-from fl_lightning.wire.codecs import at_width, decode_on
 from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
-from fl_lightning.wire.payload import (
-    Payload,
-    Tensors,
-    decode_count,
-    encode_plain,
-)
 from fl_lightning.wire.state import ClientState
 
 from .base import Client, require_finite
@@ -58,10 +54,9 @@ class _Live:
     """The values whose gradient is awaited, with their graph."""
 
 
-class SplitClient(Client):
+class SplitClient(Client[SplitSettings]):
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         super().__init__(config, model, device)
-        self.settings = cast(SplitSettings, config.method)
         self.group_of = Links(config).group_of
         self.fabric = fabric_on(device, config.train.precision)
         self.codec = at_width(self.settings.activation_bits, self.settings.entropy)
@@ -121,7 +116,7 @@ class SplitClient(Client):
             sent, _ = self._forward(live, round_, shard, step)
             for buffer, before in statistics:
                 buffer.data.copy_(before)
-        gradients = decode_on(self.device, self.codec, data, sent.shape)
+        gradients = self.codec.decode(data, sent.shape, TorchBackend(self.device))
         if sent.requires_grad:  # or the whole front is frozen
             self.fabric.backward(sent, gradients)
         live.front.optimizer.step(self.config.train.lr * self.config.train.lr_factor(round_))

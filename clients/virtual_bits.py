@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fl_lightning.codecs.rounding import stochastic_round
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.wire.bitplanes import CodedTensor
-from fl_lightning.wire.rounding import stochastic_round
 
 
 @dataclass(frozen=True)

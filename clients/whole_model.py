@@ -8,19 +8,20 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from fl_lightning.codecs.payload import Payload, encode_count, encode_number
 from fl_lightning.data.batches import Batches, Shard
 from fl_lightning.data.items import classify
 from fl_lightning.models.custom import lightning_package
 from fl_lightning.models.devices import at_precision
 from fl_lightning.models.optimizer import Sgd
-from fl_lightning.models.tensors import assign, tensors_of
+from fl_lightning.models.tensors import Tensors, assign, tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
-from fl_lightning.wire.payload import Payload, Tensors, encode_count, encode_number
 
-from .base import Client, require_finite
+from .base import Client, S, require_finite
 from .custom_training import fit_own
 from .lightning_setup import fit, trainer_on
+from .proximal import ProximalTerm
 from .virtual_bits import VirtualBits
 
 STEPS_A_CALL = 64
@@ -46,6 +47,7 @@ class Classifier(LightningModule):
         self.model, self.settings, self.bits = model, settings, bits
         self.batches = batches
         self.optimizer = Sgd(model.parameters(), settings)
+        self.proximal = ProximalTerm(model.parameters(), settings.proximal)
         self.lr = settings.lr * settings.lr_factor(round_)
         self.loss_sum: Tensor | float = 0.0
 
@@ -58,6 +60,7 @@ class Classifier(LightningModule):
                 logits, labels = classify(self.model, batches[step])
                 loss = F.cross_entropy(logits, labels)
             loss.backward()
+            self.proximal.add_gradient(self.model.parameters())
             # Each takes its weight's gradient away, so the optimizer leaves that weight alone.
             for virtual_bits in self.bits:
                 virtual_bits.step(self.lr, settings)
@@ -71,6 +74,7 @@ class Classifier(LightningModule):
     def on_train_end(self) -> None:
         """Let go of all that is large: the Trainer keeps this module until its next `fit`."""
         self.optimizer, self.bits = Sgd((), self.settings), ()
+        self.proximal = ProximalTerm((), 0)
 
 
 class LocalTraining:
@@ -127,5 +131,9 @@ class LocalTraining:
         self.tensors.update(now)
 
 
-class WholeModelClient(LocalTraining, Client):
+class WholeModelClient(LocalTraining, Client[S]):
     """The base of our own clients that train the whole model, and code it on its device."""
+
+    def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
+        Client.__init__(self, config, model, device)
+        LocalTraining.__init__(self, config, model, device)

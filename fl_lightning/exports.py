@@ -6,11 +6,12 @@ from fl_lightning.plugins.loading import import_object
 
 if TYPE_CHECKING:
     from clients.custom import CustomClient as Client
+    from fl_lightning.codecs.base import Codec, ModelCodec
+    from fl_lightning.codecs.packing import pack
+    from fl_lightning.codecs.payload import read_plain, write_plain
+    from fl_lightning.codecs.torch_backend import unpack
     from fl_lightning.flower.compression.mod import CompressionMod
     from fl_lightning.flower.compression.strategy import CompressedStrategy
-    from fl_lightning.wire.codecs import Codec
-    from fl_lightning.wire.packing import pack, unpack
-    from fl_lightning.wire.payload import read_plain, write_plain
     from strategies.averaging import average_replies
     from strategies.base import FederatedStrategy as Strategy
 
@@ -19,6 +20,7 @@ __all__ = [
     "Codec",
     "CompressedStrategy",
     "CompressionMod",
+    "ModelCodec",
     "Strategy",
     "average_replies",
     "pack",
@@ -29,15 +31,16 @@ __all__ = [
 
 _HOMES = {
     "Client": "clients.custom:CustomClient",
-    "Codec": "wire.codecs:Codec",
+    "Codec": "codecs.base:Codec",
     "CompressedStrategy": "flower.compression.strategy:CompressedStrategy",
     "CompressionMod": "flower.compression.mod:CompressionMod",
+    "ModelCodec": "codecs.base:ModelCodec",
     "Strategy": "strategies.base:FederatedStrategy",
     "average_replies": "strategies.averaging:average_replies",
-    "pack": "wire.packing:pack",
-    "read_plain": "wire.payload:read_plain",
-    "unpack": "wire.packing:unpack",
-    "write_plain": "wire.payload:write_plain",
+    "pack": "codecs.packing:pack",
+    "read_plain": "codecs.payload:read_plain",
+    "unpack": "codecs.torch_backend:unpack",
+    "write_plain": "codecs.payload:write_plain",
 }
 
 

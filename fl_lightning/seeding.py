@@ -9,9 +9,12 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:  # the mod draws keys too, and must work without torch
+    import torch
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,16 @@ class Draw:
     def for_numpy(self) -> np.random.Generator:
         return np.random.default_rng(self.key)
 
-    def for_torch(self, device: torch.device | str = "cpu") -> torch.Generator:
+    def for_torch(self, device: "torch.device | str" = "cpu") -> "torch.Generator":
+        import torch
+
         return torch.Generator(device).manual_seed(self.key)
 
     @contextmanager
-    def as_default(self, device: torch.device | None = None) -> Iterator[None]:
+    def as_default(self, device: "torch.device | None" = None) -> Iterator[None]:
         """Stand in for torch's global generator, which dropout and initialisers draw from."""
+        import torch
+
         generators = [torch.default_generator]
         if device is not None and device.type == "cuda":
             torch.cuda.init()
@@ -52,7 +59,7 @@ class Draw:
                 generator.set_state(state)
 
     @contextmanager
-    def as_every_default(self, device: torch.device | None = None) -> Iterator[None]:
+    def as_every_default(self, device: "torch.device | None" = None) -> Iterator[None]:
         """Stand in for Python's and NumPy's too, which a user's code may draw from."""
         pythons, numpys = random.getstate(), np.random.get_state()
         random.seed(self.key)
@@ -67,6 +74,8 @@ class Draw:
 
 def default_states() -> tuple[object, ...]:
     """Return something that changes with each draw from a global generator of the CPU."""
+    import torch
+
     _, keys, position, *_ = np.random.get_state()
     torchs = torch.get_rng_state().numpy().tobytes()
     return random.getstate(), np.asarray(keys).tobytes(), position, torchs

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from fl_lightning.wire.payload import Payload, Tensors, decode_count, decode_number, part
+from fl_lightning.codecs.payload import Payload, decode_count, decode_number, part
+from fl_lightning.models.tensors import Tensors
 
 from .base import Metrics, Replies, reading
 

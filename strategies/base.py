@@ -4,7 +4,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -12,16 +12,18 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
+from fl_lightning.codecs.payload import Payload, WireError, plain_size
 from fl_lightning.data.examples import Task
 from fl_lightning.errors import RunError
-from fl_lightning.models.tensors import copy_of, layer_weights, share_equal, tensors_of
+from fl_lightning.models.tensors import Tensors, copy_of, layer_weights, share_equal, tensors_of
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.wire.messages import from_record, requests
-from fl_lightning.wire.payload import Payload, Tensors, WireError, plain_size
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
 
+S = TypeVar("S", bound=MethodSettings)
 Metrics = dict[str, float]
 Replies = Iterable[tuple[int, Payload]]
 
@@ -35,11 +37,22 @@ def reading(client: int) -> Iterator[None]:
         raise RunError(f"client {client} sent a bad reply: {error}") from error
 
 
-class FederatedStrategy(Strategy):
+class FederatedStrategy(Strategy, Generic[S]):
     """A Flower strategy that owns the global model, as `weights`.
 
     A method defines `downlink` and `aggregate`. One whose round has many exchanges also overrides
     `run_round`. Strategies never count bytes: the meter does.
+
+    Example:
+        class Server(fl_lightning.Strategy):
+            def downlink(self, round_, clients):
+                return dict.fromkeys(clients, write_plain(self.weights))
+
+            def aggregate(self, round_, replies):
+                like = self.weights
+                mean, metrics = average_replies(replies, lambda _, p: read_plain(p, like), like)
+                self.weights |= mean
+                return metrics
     """
 
     columns: Sequence[str] = ()
@@ -49,6 +62,7 @@ class FederatedStrategy(Strategy):
 
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         self.config, self.task, self.roster = config, task, roster
+        self.settings = cast(S, config.method)
         self.weights = copy_of(tensors_of(model))
         self._layer_weights = layer_weights(model)
 

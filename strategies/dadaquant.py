@@ -3,20 +3,22 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
+from fl_lightning.codecs.packing import MAX_BITS
+from fl_lightning.codecs.payload import Payload, decode_number, encode_count, part
 from fl_lightning.data.examples import Task
+from fl_lightning.models.tensors import Tensors
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import DAdaQuantSettings
-from fl_lightning.wire.codecs import Codec, FixedWidth
-from fl_lightning.wire.packing import MAX_BITS
-from fl_lightning.wire.payload import Payload, Tensors, decode_number, encode_count, part
+from fl_lightning.wire.pipeline import build_uplink
 from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.uplink import Uplink
 
 from .base import Metrics, Replies
-from .updates import QuantizedUpdates
+from .fedavg import FedAvg
 
 
 def client_bit_widths(sizes: Sequence[int], mean_width: int) -> list[int]:
@@ -48,30 +50,36 @@ class Schedule:
             self.width, self.held = min(2 * self.width, settings.max_bits), 0
 
 
-class DAdaQuant(QuantizedUpdates):
-    columns = (*QuantizedUpdates.columns, "scheduled_bits", "received_loss")
+class DAdaQuant(FedAvg[DAdaQuantSettings]):
+    columns = ("scheduled_bits", "received_loss")
 
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
-        self.settings = cast(DAdaQuantSettings, config.method)
         self.schedule = Schedule(self.settings.min_bits)
         self._widths: dict[int, int] = {}
         self._losses: dict[int, float] = {}
 
-    def codec(self, client: int) -> Codec:
-        return FixedWidth(self._widths[client], self.settings.entropy)
+    def build_uplink(self) -> Uplink:
+        return build_uplink(self.config, self.spec, bits=self.settings.min_bits)
+
+    def uplink_of(self, client: int) -> Uplink:
+        return build_uplink(self.config, self.spec, bits=self._widths[client])
 
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
-        widths = client_bit_widths([self.roster.sizes[k] for k in clients], self.schedule.width)
-        self._widths, self._losses = dict(zip(clients, widths, strict=True)), {}
-        models = super().downlink(round_, clients)
+        everyone = self.participants(round_)  # `clients` may be one that is asked again
+        widths = client_bit_widths([self.roster.sizes[k] for k in everyone], self.schedule.width)
+        self._widths, models = (
+            dict(zip(everyone, widths, strict=True)),
+            super().downlink(round_, clients),
+        )
         return {k: models[k] | {"bits": encode_count(self._widths[k])} for k in clients}
 
-    def decode(self, client: int, payload: Payload) -> Tensors:
+    def decode(self, round_: int, client: int, payload: Payload) -> Tensors:
         self._losses[client] = decode_number(part(payload, "received_loss"))
-        return super().decode(client, payload)
+        return super().decode(round_, client, payload)
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
+        self._losses = {}
         metrics = super().aggregate(round_, replies) | {"scheduled_bits": self.schedule.width}
         if sizes := {k: self.roster.sizes[k] for k in self._losses}:
             loss = sum(size * self._losses[k] for k, size in sizes.items()) / sum(sizes.values())

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from flwr.serverapp import Grid
 
-from fl_lightning.wire.payload import Payload
+from fl_lightning.codecs.payload import Payload
 
-from .base import FederatedStrategy, Replies
+from .base import FederatedStrategy, Replies, S
 
 
-class DifferenceStrategy(FederatedStrategy):
+class DifferenceStrategy(FederatedStrategy[S]):
     """A difference names its ``base``. A client that does not hold it replies ``stale``."""
 
     @abstractmethod

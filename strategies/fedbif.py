@@ -5,26 +5,20 @@ w = frozen + α · Σ_i 2^i · Σ_k p_k · bit_(k,i), over the round's active po
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
+from fl_lightning.codecs.codes import read_codes
+from fl_lightning.codecs.payload import Payload, checksum, part, read_plain, size_of, write_plain
+from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.data.examples import Task
-from fl_lightning.models.tensors import bit_trained, share_equal
+from fl_lightning.models.tensors import Tensors, bit_trained, share_equal
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
-from fl_lightning.wire.codes import read_codes
-from fl_lightning.wire.payload import (
-    Payload,
-    Tensors,
-    checksum,
-    part,
-    read_plain,
-    size_of,
-    write_plain,
-)
+from fl_lightning.wire.ledger import Ledger
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
 
@@ -35,20 +29,19 @@ from .differences import DifferenceStrategy
 log = logging.getLogger("fl_lightning")
 
 
-class FedBiF(DifferenceStrategy):
+class FedBiF(DifferenceStrategy[FedBiFSettings]):
     columns = ("sparsity",)
 
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
-        self.settings = cast(FedBiFSettings, config.method)
         self.quantized = bit_trained(model, last=self.settings.quantize == "all")
         if not self.quantized:
             log.warning("FedBiF has no weight to quantize here; method.quantize=all adds the last")
         self.plain = [name for name in self.weights if name not in self.quantized]
         self.sent: dict[str, CodedTensor] = {}
         self.last_codes: Tensors = {}
-        """With entropy coding, the latest codes that any client answered: `holders` did."""
-        self.holders: set[int] = set()
+        """With entropy coding, the latest codes that any client answered: the ledger's version."""
+        self.ledger = Ledger(is_pretrained=True)
         self.initial_sparsity = self.sparsity(self.weights, round_=0)
 
     def quantize(self, weights: Tensors, round_: int) -> dict[str, CodedTensor]:
@@ -65,16 +58,17 @@ class FedBiF(DifferenceStrategy):
         alone = dict(plain)
         for name, coded in self.sent.items():
             alone |= coded.write(name, entropy)
-        if self.holders.isdisjoint(clients):
+        holders = {k for k in clients if self.ledger.held_by(k) == self.ledger.version}
+        if not holders:
             return dict.fromkeys(clients, alone)
         relative = plain | {"base": checksum(self.last_codes)}
         for name, coded in self.sent.items():
             relative |= coded.write(name, entropy, self.last_codes[name])
         shorter = min(alone, relative, key=size_of)
-        return {client: shorter if client in self.holders else alone for client in clients}
+        return {client: shorter if client in holders else alone for client in clients}
 
     def forget(self, client: int) -> None:
-        self.holders.discard(client)
+        self.ledger.forget(client)
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
         active = active_positions(round_, self.settings.bits, self.settings.active_bits)
@@ -87,7 +81,9 @@ class FedBiF(DifferenceStrategy):
             tensors = read_plain(payload, self.weights, self.plain)
             for name in self.quantized:
                 data, like = part(payload, f"codes/{name}"), self.weights[name]
-                bits = read_codes(data, like.numel(), len(active), entropy, received.get(name))
+                bits = read_codes(
+                    data, like.numel(), len(active), entropy, received.get(name), backend=TORCH
+                )
                 tensors[name] = bits.view(like.shape)
             return tensors
 
@@ -97,9 +93,14 @@ class FedBiF(DifferenceStrategy):
                 value = coded.frozen(active).add_(value, alpha=coded.step * 2**active.start)
             self.weights[name] = value
         if entropy and answered:
-            self.holders = answered
+            self._hold(sorted(answered))
             self.last_codes = {name: coded.codes for name, coded in self.sent.items()}
         return metrics | {"sparsity": self.sparsity(self.weights, round_)}
+
+    def _hold(self, clients: Sequence[int]) -> None:
+        self.ledger.advance({})
+        for client in clients:
+            self.ledger.acknowledge(client)
 
     def sparsity(self, weights: Tensors, round_: int) -> float:
         """Return the share of codes that mean exactly zero, as the next round would send them."""
@@ -110,10 +111,12 @@ class FedBiF(DifferenceStrategy):
         return super().summarise(traffic) | {"initial_sparsity": self.initial_sparsity}
 
     def state_dict(self) -> dict[str, Any]:
-        held = {"last_codes": self.last_codes, "holders": sorted(self.holders)}
+        held = {"last_codes": self.last_codes, "ledger": vars(self.ledger.copy())}
         return super().state_dict() | held
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self.last_codes = dict(state.get("last_codes", {}))
-        self.holders = set(state.get("holders", ()))
+        self.ledger = Ledger.from_state(state.get("ledger", {"is_pretrained": True}))
+        if "holders" in state:  # a checkpoint of format 1
+            self._hold(state["holders"])

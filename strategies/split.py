@@ -15,24 +15,19 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 from torch import Tensor, nn
 
+from fl_lightning.codecs.payload import Payload, decode_plain, encode_count, part
+from fl_lightning.codecs.quantizers import at_width
+from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.data.examples import Task
 from fl_lightning.errors import RunError
 from fl_lightning.models.split import ENCODER, as_input, halves, output_shape
-from fl_lightning.models.tensors import assign, copy_of, tensors_of, trained_names
+from fl_lightning.models.tensors import Tensors, assign, copy_of, tensors_of, trained_names
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.wire.activations import Received, read_batch
-from fl_lightning.wire.codecs import at_width
 from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
-from fl_lightning.wire.payload import (
-    Payload,
-    Tensors,
-    decode_plain,
-    encode_count,
-    part,
-)
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
 
@@ -56,12 +51,11 @@ class JoinedBatch:
     """The examples of the clients of each width. A width may have none."""
 
 
-class SplitLearning(FederatedStrategy):
+class SplitLearning(FederatedStrategy[SplitSettings]):
     """`weights` is the averaged front."""
 
     def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
-        self.settings = cast(SplitSettings, config.method)
         front, back = halves(model)
         self.weights = copy_of(tensors_of(front))
         *self._area, widest = output_shape(front, task)
@@ -176,7 +170,8 @@ class SplitLearning(FederatedStrategy):
         kept = self.settings.kept(self.group_of[client], math.prod(shape))
         with reading(client):
             if client not in self.counts:
-                self.counts[client] = decode_plain(part(reply, "counts"), [classes], torch.int64)
+                counts = decode_plain(part(reply, "counts"), [classes], "int32", TORCH)
+                self.counts[client] = counts.long()
             return read_batch(reply, count, shape, classes, kept, self.codec, self.device)
 
     def _batch_sizes(self, client: int) -> list[int]:

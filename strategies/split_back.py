@@ -11,9 +11,8 @@ from fl_lightning.models.custom import in_training
 from fl_lightning.models.devices import at_precision, own_device
 from fl_lightning.models.optimizer import Sgd
 from fl_lightning.models.split import with_own_norms
-from fl_lightning.models.tensors import tensors_of
+from fl_lightning.models.tensors import Tensors, tensors_of
 from fl_lightning.settings.config import Config
-from fl_lightning.wire.payload import Tensors
 
 
 class Back:

@@ -5,7 +5,7 @@ import statistics
 import pytest
 import torch
 
-from fl_lightning.wire.trees import dump_tree, load_tree
+from fl_lightning.codecs.trees import dump_tree, load_tree
 from tests.jobs import finish, record_payloads, small_config, small_training
 
 JOB = {"model.widths": [16, 16], "data.clients": 4, "train.clients_per_round": 3}

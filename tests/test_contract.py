@@ -7,11 +7,11 @@ import pytest
 import torch
 from flwr.serverapp.strategy import Strategy
 
+from fl_lightning.codecs.trees import dump_tree, load_tree
 from fl_lightning.models.tensors import all_finite
 from fl_lightning.settings.methods import METHODS
 from fl_lightning.training.loop import Training
 from fl_lightning.wire.state import ClientState
-from fl_lightning.wire.trees import dump_tree, load_tree
 from tests.jobs import finish, record_payloads, small_job, small_training
 
 each_method = pytest.mark.parametrize("method", METHODS)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fl_lightning
+from fl_lightning.codecs.trees import load_tree
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.training.evaluation import evaluate
 from fl_lightning.training.reopening import reopen_config
-from fl_lightning.wire.trees import load_tree
 from tests.jobs import REPOSITORY
 from tests.runs.stored import change, contents, zeroed
 

@@ -8,12 +8,14 @@ from functools import partial
 
 import torch
 
+from fl_lightning.codecs.base import Codec
+from fl_lightning.codecs.qsgd import QSGD
+from fl_lightning.codecs.quantizers import FixedWidth, decode_on
+from fl_lightning.codecs.signs import Signs
+from fl_lightning.codecs.topk import TopK
 from fl_lightning.data.examples import Task
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.resnet import resnet
-from fl_lightning.wire.codecs import Codec, FixedWidth, Signs, decode_on
-from fl_lightning.wire.qsgd import QSGD
-from fl_lightning.wire.topk import TopK
 
 
 def main(device: torch.device, repeats: int = 7) -> None:

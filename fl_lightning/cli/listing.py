@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fl_lightning.settings.files import shipped_configs, shipped_sweeps
 from fl_lightning.settings.methods import METHODS, Method
+from fl_lightning.settings.pipeline import CODECS, OPTIMIZERS, Part
 from fl_lightning.settings.sections import DATASETS, MODELS
 
 
@@ -13,9 +14,11 @@ def print_all() -> None:
     _print_table("Configs (fl-lightning run NAME)", _titles(shipped_configs()))
     _print_table("Sweeps (fl-lightning sweep NAME)", _titles(shipped_sweeps()))
     _print_table("Methods (method.name)", {name: _describe(row) for name, row in METHODS.items()})
+    _print_table("Codecs (uplink.codec, downlink.codec)", _descriptions(CODECS))
+    _print_table("Server optimizers (server.optimizer)", _descriptions(OPTIMIZERS))
     print(f"Data sets (data.name)\n  {', '.join(DATASETS)}\n")
     print(f"Models (model.name)\n  {', '.join(MODELS)}\n")
-    print("Each of the three names may also be your own, as file.py:object or module:object.")
+    print("A method, codec, data set or model may be your own, as file.py:object or module:object.")
 
 
 def _titles(files: Mapping[str, Path]) -> dict[str, str]:
@@ -23,6 +26,10 @@ def _titles(files: Mapping[str, Path]) -> dict[str, str]:
         name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
         for name, path in files.items()
     }
+
+
+def _descriptions(parts: Mapping[str, Part]) -> dict[str, str]:
+    return {name: part.description for name, part in parts.items()}
 
 
 def _describe(row: Method) -> str:

@@ -10,11 +10,12 @@ from typing import Any, Self
 
 from flwr.app import Message
 
+from fl_lightning.codecs.payload import write_plain
 from fl_lightning.data.examples import Task
 from fl_lightning.engines.worker import Job
+from fl_lightning.models.tensors import Tensors
 from fl_lightning.wire.flower_private import FIRST_NODE_ID, Run, act_as_server, set_message_id
 from fl_lightning.wire.grids import BaseGrid
-from fl_lightning.wire.payload import Tensors, write_plain
 from fl_lightning.wire.roster import Roster
 
 CALL_BYTES = 64_000_000

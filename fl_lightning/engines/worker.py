@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from flwr.app import Context, Message, RecordDict
 
+from fl_lightning.codecs.payload import Payload, read_plain
 from fl_lightning.data.batches import Normalise, Shard, as_batch
 from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import classify
@@ -25,7 +26,6 @@ from fl_lightning.plugins.loading import import_object
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.wire.flower_private import FIRST_NODE_ID, RUN_ID
-from fl_lightning.wire.payload import Payload, read_plain
 from fl_lightning.wire.state import ClientState
 
 

@@ -8,6 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fl_lightning.codecs.spec import ModelSpec
+
+Tensors = dict[str, Tensor]
+
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Return the model's own tensors (not copies) that training may change, a tied one only once.
@@ -75,6 +79,10 @@ def trained_names(model: nn.Module) -> list[str]:
     return [
         name for name, tensor in model.named_parameters() if tensor.requires_grad and tensor.numel()
     ]
+
+
+def spec_of(model: nn.Module) -> ModelSpec:
+    return ModelSpec.of(tensors_of(model), set(trained_names(model)))
 
 
 def layer_weights(model: nn.Module, *, last: bool = True) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 GIVEN = "<object>"
 """Stands in a config for the module of an object that was passed to `run`."""
-OWN_TABLES = ("method", "data", "model")
+OWN_TABLES = ("method", "data", "model", "uplink", "downlink")
 """The tables of a config that may name a user's object."""
 
 

@@ -22,7 +22,8 @@ def baselines(wanted: str, groups: Sequence[Group]) -> dict[Group, Group]:
             base
             for base in named
             if all(
-                base.keys[key] in ("", group.keys[key]) or key.startswith("method.")
+                base.keys[key] in ("", group.keys[key])
+                or key.startswith(("method.", "uplink.", "downlink."))
                 for key in binding
             )
         ]
@@ -60,6 +61,9 @@ def _named(wanted: str, groups: Sequence[Group]) -> list[Group]:
 
 
 def _labelled(label: str, groups: Sequence[Group]) -> list[Group]:
-    return [group for group in groups if match_name(label, group.keys.values())] or [
-        group for group in groups if match_name(label, [group.value("method.name")])
-    ]
+    labelled = [group for group in groups if match_name(label, group.keys.values())]
+    methods = [group for group in groups if match_name(label, [group.value("method.name")])]
+    # FedAvg with a codec or an optimizer is still the method fedavg, but not what is meant by it.
+    if set(labelled) <= set(methods) and (plain := [g for g in labelled or methods if g.is_plain]):
+        return plain
+    return labelled or methods

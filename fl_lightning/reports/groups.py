@@ -1,16 +1,20 @@
 """Runs that differ only in their seed form a group. Keys tell the groups apart."""
 
-import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from natsort import natsort_keygen, ns
+
 from fl_lightning.errors import InputError
+from fl_lightning.plugins.references import OWN_TABLES, name_key
 from fl_lightning.reports.runs import FINISHED, Run
 from fl_lightning.settings.fields import as_text, match_name
+from fl_lightning.settings.pipeline import PARTS
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
+_NATURALLY = natsort_keygen(alg=ns.FLOAT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,13 +34,27 @@ class Group:
         """Such as "fedpaq, bits 4, Skewed"."""
         values = {key: self.value(key) for key in (self.keys if keys is None else keys)}
         parts = (
-            f"{key.rpartition('.')[2]} {value}"
-            if key in self.settings and not key.endswith((".name", ".partition"))
-            else value
+            f"{_caption(key)} {value}".lstrip() if key in self.settings else value
             for key, value in values.items()
             if value
         )
         return ", ".join(dict.fromkeys(parts))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no codec, server optimizer or proximal term added to its method."""
+        usual = {"uplink.codec": "float32", "downlink.codec": "float32", "server.optimizer": "sgd"}
+        usual_numbers = {"server.lr": 1, "server.momentum": 0, "train.proximal": 0}
+        pairs = (*usual.items(), *usual_numbers.items())
+        return all(self.settings.get(key, value) == value for key, value in pairs)
+
+
+def _caption(key: str) -> str:
+    """Return the words before a setting's value. Both directions have a codec, and the like."""
+    table, _, name = key.rpartition(".")
+    if table in PARTS:
+        return table if key == name_key(table) else f"{table} {name}"
+    return "" if name in ("name", "partition") else name
 
 
 def gathered(items: Iterable[T], by: Callable[[T], K]) -> dict[K, list[T]]:
@@ -63,7 +81,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
 
     heaps = gathered(runs, values)
     # A sweep's own order stands. Other runs are sorted by their settings.
-    order = sorted(heaps, key=lambda v: [] if heaps[v][0].labels else list(map(_naturally, v)))
+    order = sorted(heaps, key=lambda v: () if heaps[v][0].labels else _NATURALLY(v))
     return [_group(dict(zip(keys, each, strict=True)), heaps[each]) for each in order]
 
 
@@ -74,10 +92,10 @@ def _text(run: Run, name: str) -> str:
 def _scope(name: str, run: Run) -> tuple[str, ...]:
     """Say among which runs a setting is compared: FedPAQ's bits are not FedBiF's."""
     if name == "code":
-        return tuple(_text(run, f"{table}.name") for table in ("method", "data", "model"))
-    table, _, key = name.partition(".")
-    is_narrow = (table == "method" and key != "name") or name == "data.root"
-    return (_text(run, f"{table}.name"),) if is_narrow else ()
+        return tuple(_text(run, name_key(table)) for table in OWN_TABLES)
+    table = name.partition(".")[0]
+    is_narrow = (table in ("method", *PARTS) and name != name_key(table)) or name == "data.root"
+    return (_text(run, name_key(table)),) if is_narrow else ()
 
 
 def _scopes_that_differ(name: str, runs: Sequence[Run]) -> set[tuple[str, ...]]:
@@ -90,13 +108,6 @@ def _scopes_that_differ(name: str, runs: Sequence[Run]) -> set[tuple[str, ...]]:
         if any(map(varies, gathered(alike, lambda run: tuple(run.labels.items())).values()))
         or (varies(alike) and not any(map(varies, gathered(alike, lambda r: r.family).values())))
     }
-
-
-def _naturally(text: str) -> list[tuple[str, float]]:
-    return [(words, float(number or 0)) for words, number in _WORDS_AND_NUMBER.findall(text)]
-
-
-_WORDS_AND_NUMBER = re.compile(r"([^0-9]*)([0-9]+\.?[0-9]*(?:e-?[0-9]+)?)?")
 
 
 def _group(keys: Mapping[str, str], runs: Sequence[Run]) -> Group:
@@ -116,7 +127,7 @@ def key_named(name: str, groups: Sequence[Group], flag: str) -> str:
     keys = list(groups[0].keys)
     known = list(dict.fromkeys([*keys, *(key for group in groups for key in group.settings)]))
     short = [key for key in keys if match_name(name, [key.rpartition(".")[2]])]
-    found = match_name(name, known) or match_name(f"{name}.name", known)
+    found = match_name(name, known) or match_name(name_key(name), known)
     if found or len(short) == 1:
         return found or short[0]
     raise InputError(

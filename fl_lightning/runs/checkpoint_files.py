@@ -15,7 +15,9 @@ import safetensors
 from fl_lightning.runs.layout import checkpoint_paths
 from fl_lightning.runs.observer import Row
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
+READABLE_FORMATS = (1, 2)
+"""The strategies and clients read their own state of format 1."""
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, ValueError, RuntimeError)
 """What reading a damaged checkpoint may raise."""
 
@@ -57,10 +59,10 @@ def _read(path: Path, _version: tuple[int, ...]) -> CheckpointFile:
     """This reads the server's whole state, so it is done once for each version of a file."""
     with zipfile.ZipFile(path) as archive:
         manifest = json.loads(archive.read("manifest.json"))
-        if manifest["format"] != CHECKPOINT_FORMAT:
+        if manifest["format"] not in READABLE_FORMATS:
             raise ValueError(f"{path} has format {manifest['format']}")
         tensors = dict(safetensors.deserialize(archive.read("server")))
-    # `wire.trees` writes a dict as {"dict": [[key, value], ...]}.
+    # `codecs.trees` writes a dict as {"dict": [[key, value], ...]}.
     state = dict(json.loads(tensors["tree"]["data"])["dict"])
     rows = [dict(row["dict"]) for row in state["rows"]]
     return CheckpointFile(path, manifest["config"], manifest["data_fingerprint"], rows)

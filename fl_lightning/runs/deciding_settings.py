@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from fl_lightning.plugins.references import is_reference, short_name
-from fl_lightning.settings.reader import flatten
+from fl_lightning.settings.entries import flatten
 
-_ADDED = {"train.precision": "float32"}
-"""Settings that the first runs do not have on record, and what they were then."""
+_ADDED = {"train.precision": "float32", "train.proximal": 0.0}
+"""Settings that earlier runs do not have on record, and what they were then."""
 _CIRCUMSTANCES = ("format", "engine.", "data.root", "train.round_timeout", "train.min_replies")
 
 
@@ -16,8 +16,13 @@ def deciding_settings(document: Mapping[str, Any]) -> dict[str, Any]:
 
     A user's file may have moved. Its fingerprint tells whether it has also changed.
     """
+    settings: dict[str, Any] = _ADDED | flatten(document)
+    if settings.get("method.name") == "signsgd":
+        settings.setdefault("method.chain", False)
     return {
-        key: ":" + short_name(value) if key.endswith(".name") and is_reference(value) else value
-        for key, value in (_ADDED | flatten(document)).items()
+        key: ":" + short_name(value)
+        if key.endswith((".name", ".codec")) and is_reference(value)
+        else value
+        for key, value in settings.items()
         if not key.startswith(_CIRCUMSTANCES)
     }

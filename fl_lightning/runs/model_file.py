@@ -11,11 +11,10 @@ from torch import Tensor
 
 from fl_lightning.data.examples import Task
 from fl_lightning.models.build import build_model
-from fl_lightning.models.tensors import assign, copy_of, tensors_of
+from fl_lightning.models.tensors import Tensors, assign, copy_of, tensors_of
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import RUN_FORMAT, damage_error
 from fl_lightning.settings.config import Config
-from fl_lightning.wire.payload import Tensors
 
 
 def file_names(models: Mapping[str, Tensors]) -> dict[str, str]:

@@ -1,14 +1,23 @@
 """A whole job's settings, and the rules that span its tables."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import tomli_w
 from pydantic import PrivateAttr, SerializeAsAny
 
+from fl_lightning.plugins.references import name_key, short_name
 from fl_lightning.settings.fields import ConflictError, Section, whole
 from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.settings.methods import METHODS, Method
+from fl_lightning.settings.pipeline import (
+    DIRECTIONS,
+    CodecSettings,
+    Coding,
+    Direction,
+    ServerSettings,
+    methods_coding,
+)
 from fl_lightning.settings.sections import (
     DataSettings,
     EngineSettings,
@@ -25,6 +34,9 @@ class Config(Section):
     seed: Annotated[int, whole(0, 2**63 - 1)] = 0
     """Decides every random draw of the run."""
     method: SerializeAsAny[MethodSettings]
+    uplink: SerializeAsAny[CodecSettings] | None = None
+    downlink: SerializeAsAny[CodecSettings] | None = None
+    server: SerializeAsAny[ServerSettings] | None = None
     data: DataSettings
     model: ModelSettings
     train: TrainSettings
@@ -51,7 +63,7 @@ class Config(Section):
 
     @property
     def objects(self) -> dict[str, Any]:
-        """The user's own `method`, `data` and `model`, where the job has them."""
+        """The user's own method, data, model and codecs, by their tables."""
         return self._objects
 
     @property
@@ -67,6 +79,11 @@ class Config(Section):
     def clients_per_round(self) -> int:
         chosen = self.train.clients_per_round
         return self.data.clients if chosen == "all" else chosen
+
+    def coding(self, direction: Direction) -> Coding:
+        if table := getattr(self, direction):
+            return cast(CodecSettings, table).coding(direction, self.objects.get(direction))
+        return methods_coding(direction, self.method, self.row.codec)
 
     def resolved(self) -> "Config":
         """Fill in the defaults that follow from other settings, and check that all fit together."""
@@ -88,7 +105,29 @@ class Config(Section):
                 model = model.with_cut()
                 method.check_cut(model.cuts()[int(model.cut)])
         tables = {"method": method, "model": model, "network": network}
+        self._check_pipeline()
+        tables |= {way: t.resolved(way) for way in DIRECTIONS if (t := getattr(self, way))}
         return self.model_copy(update={**tables, "engine": self.engine.resolved()})
+
+    def _check_pipeline(self) -> None:
+        name, is_split = short_name(self.method.name), isinstance(self.method, SplitSettings)
+        if self.uplink and self.method.name != "fedavg":
+            raise ConflictError(
+                "uplink.codec",
+                f"{name} has an uplink of its own, set in [method]; give method.name=fedavg",
+            )
+        averages = self.row.strategy in (METHODS["fedavg"].strategy, METHODS["dadaquant"].strategy)
+        for table in ("downlink", "server"):
+            if getattr(self, table) and not averages:
+                raise ConflictError(
+                    name_key(table),
+                    f"[{table}] works on the mean of the clients' updates, which {name} does not "
+                    "take; give method.name=fedavg",
+                )
+        if self.train.proximal and is_split:
+            raise ConflictError(
+                "train.proximal", f"needs clients that hold the whole model, not {name}"
+            )
 
     def _resolved_network(self) -> NetworkSettings:
         network, given = self.network, self.network.model_fields_set

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from fl_lightning.plugins.references import is_reference
 
@@ -25,6 +25,19 @@ class ConflictError(Exception):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}")
         self.key, self.problem = key, problem
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """Return the first bad key, which is empty for a whole table, and what its value must be."""
+    first = error.errors()[0]
+    problem = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if first["type"] == "missing":
+        problem = "has no default, and must be given"
+    elif first["type"].startswith("bool"):
+        problem = "must be true or false"
+    elif len(first["loc"]) > 1:
+        problem = f"each value {problem}"
+    return str(first["loc"][0]) if first["loc"] else "", problem
 
 
 @lru_cache(maxsize=4096)

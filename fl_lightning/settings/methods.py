@@ -5,6 +5,7 @@ from typing import Any
 
 from fl_lightning.settings import split, whole_model
 from fl_lightning.settings.method_settings import MethodSettings
+from fl_lightning.settings.pipeline import CODECS
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,16 @@ class Method:
     """A class that both halves build from the method's settings, for the uplink."""
 
 
+def _averaging(description: str, settings: Any, codec: str | None = None) -> Method:
+    halves = "strategies.fedavg:FedAvg", "clients.fedavg:FedAvgClient"
+    return Method(*halves, settings, description=description, codec=codec)
+
+
+def _preset(codec: str, description: str) -> Method:
+    """Return FedAvg with one of the codecs."""
+    return _averaging(description, CODECS[codec].settings, CODECS[codec].path)
+
+
 def _split(
     description: str,
     settings: type[MethodSettings],
@@ -32,38 +43,22 @@ def _split(
 
 
 METHODS = {
-    "fedavg": Method(
-        "strategies.fedavg:FedAvg",
-        "clients.fedavg:FedAvgClient",
-        MethodSettings,
-        description="float32 models both ways, averaged",
-    ),
+    "fedavg": _averaging("float32 models both ways, averaged", MethodSettings),
     "signsgd": Method(
         "strategies.signsgd:SignSGD",
-        "clients.signsgd:SignSGDClient",
+        "clients.fedavg:FedAvgClient",
         whole_model.SignSGDSettings,
         description="the sign of each update, and a majority vote",
-        codec="wire.codecs:Signs",
+        codec=CODECS["signsgd"].path,
     ),
-    "fedpaq": Method(
-        "strategies.updates:QuantizedUpdates",
-        "clients.updates:UpdateClient",
-        whole_model.FedPAQSettings,
-        description="updates quantized at one width",
-        codec="wire.codecs:FixedWidth",
-    ),
-    "feddq": Method(
-        "strategies.updates:QuantizedUpdates",
-        "clients.updates:UpdateClient",
-        whole_model.FedDQSettings,
-        description="updates quantized at one step, so that widths fall",
-        codec="wire.codecs:FixedStep",
-    ),
+    "fedpaq": _preset("fedpaq", "updates quantized at one width"),
+    "feddq": _preset("feddq", "updates quantized at one step, so that widths fall"),
     "dadaquant": Method(
         "strategies.dadaquant:DAdaQuant",
         "clients.dadaquant:DAdaQuantClient",
         whole_model.DAdaQuantSettings,
         description="updates quantized at a width for each round and client",
+        codec=CODECS["fedpaq"].path,
     ),
     "fedbif": Method(
         "strategies.fedbif:FedBiF",
@@ -71,26 +66,9 @@ METHODS = {
         whole_model.FedBiFSettings,
         description="clients train and upload one bit of each weight",
     ),
-    "topk": Method(
-        "strategies.updates:CompressedUpdates",
-        "clients.updates:UpdateClient",
-        whole_model.TopKSettings,
-        description="the largest values of each update",
-        codec="wire.topk:TopK",
-    ),
-    "qsgd": Method(
-        "strategies.updates:CompressedUpdates",
-        "clients.updates:UpdateClient",
-        whole_model.QSGDSettings,
-        description="updates quantized in steps of their L2 norm",
-        codec="wire.qsgd:QSGD",
-    ),
-    "thrift": Method(
-        "strategies.thrift:Thrift",
-        "clients.thrift:ThriftClient",
-        whole_model.ThriftSettings,
-        description="a fraction of a bit a parameter, both ways",
-    ),
+    "topk": _preset("topk", "the largest values of each update"),
+    "qsgd": _preset("qsgd", "updates quantized in steps of their L2 norm"),
+    "thrift": _preset("thrift", "a fraction of a bit a parameter, both ways"),
     "sfl": _split("split learning, sending all activations", split.SplitSettings),
     "sample-reduce": _split("split, on a part of each epoch", split.SampleReduceSettings),
     "split-topk": _split("split, sending the largest activations", split.SplitTopKSettings),

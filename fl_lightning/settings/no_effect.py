@@ -25,17 +25,47 @@ def _method(kind: type, condition: Callable[[Any], bool]) -> Callable[[Config], 
     return lambda job: isinstance(job.method, kind) and condition(job.method)
 
 
+def _has(table: Any, **settings: Any) -> bool:
+    return table is not None and all(getattr(table, k, None) == v for k, v in settings.items())
+
+
 _JOB_RULES = (
     Rule(
         ("train.server_lr",),
         # A user's own method may read any setting.
         lambda job: not (isinstance(job.method, SplitSettings) or _has_own_halves(job)),
-        "only a split method, such as method.name=sfl, trains on the server; clients use train.lr",
+        "only a split method, such as method.name=sfl, trains on the server; clients use train.lr, "
+        "and the server's optimizer server.lr",
     ),
     Rule(
         ("model.cut",),
         lambda job: not isinstance(job.method, SplitSettings),
         "only a split method, such as method.name=sfl, cuts the model",
+    ),
+    Rule(
+        ("uplink.feedback",),
+        lambda job: _has(job.uplink, codec="float32") and not _has(job.uplink, feedback="none"),
+        "float32 leaves nothing out; set uplink.codec",
+    ),
+    Rule(
+        ("downlink.feedback",),
+        lambda job: _has(job.downlink, codec="float32") and not _has(job.downlink, feedback="none"),
+        "float32 leaves nothing out; set downlink.codec",
+    ),
+    Rule(
+        ("downlink.lanes",),
+        lambda job: _has(job.downlink, codec="thrift", feedback="none"),
+        "it needs downlink.feedback=ef",
+    ),
+    Rule(
+        ("method.lanes",),
+        lambda job: job.method.name == "thrift" and job.downlink is not None,
+        "[downlink] replaces Thrift's own; set downlink.lanes",
+    ),
+    Rule(
+        ("server.nesterov",),
+        lambda job: _has(job.server, momentum=0, nesterov=True),
+        "it needs server.momentum above 0",
     ),
     Rule(("model.widths",), lambda job: job.model.name != "cnn", "it needs model.name=cnn"),
     Rule(

@@ -1,68 +1,50 @@
 """From a file and overrides to a `Config`, or to one line that names what is wrong."""
 
 import difflib
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
 from fl_lightning.errors import InputError
+from fl_lightning.plugins.construction import instance_settings
 from fl_lightning.plugins.loading import resolve
-from fl_lightning.plugins.references import GIVEN, OWN_TABLES, is_reference, label_of, short_name
+from fl_lightning.plugins.references import (
+    GIVEN,
+    OWN_TABLES,
+    is_reference,
+    label_of,
+    name_key,
+    short_name,
+)
 from fl_lightning.settings.config import CONFIG_FORMAT, Config
-from fl_lightning.settings.custom_methods import fixed_settings, own_row
-from fl_lightning.settings.fields import ConflictError, Section, match_name, shortened
+from fl_lightning.settings.custom_methods import own_row, require_codec
+from fl_lightning.settings.entries import MAX_SETTINGS, Entry, entries_of
+from fl_lightning.settings.fields import (
+    ConflictError,
+    Section,
+    first_problem,
+    match_name,
+    shortened,
+)
 from fl_lightning.settings.files import SHIPPED, find_config, is_possible_path, read_toml
 from fl_lightning.settings.methods import METHODS, Method
-from fl_lightning.settings.toml import MAX_DEPTH, parse_value, require_printable
+from fl_lightning.settings.pipeline import PARTS, CodecSettings, table_class
+from fl_lightning.settings.toml import parse_value
 
 DEFAULT_CONFIG = "digits"
 DEFAULT_METHOD = "fedavg"
-MAX_SETTINGS = 1000
-MAX_KEY_LENGTH = 200
 TABLES: dict[str, type[Section]] = {
     name: field.annotation
     for name, field in Config.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 }
-_FIRST_WORDS = (*Config.model_fields, "presets")
+"""The tables that every config has. Those of `PARTS` are there only if they were given."""
 
 S = TypeVar("S", bound=Section)
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One setting as the user gave it, in a file or (with no file) as an override."""
-
-    key: str
-    value: Any
-    file: Path | None = None
-
-    @property
-    def folder(self) -> Path:
-        """What a relative path in it starts from."""
-        return self.file.parent if self.file else Path()
-
-    @property
-    def place(self) -> str:
-        return f" in {self.file}" if self.file else ""
-
-    @property
-    def is_object(self) -> bool:
-        """Whether this names a model, data or method by the thing itself."""
-        is_name = match_name(self.key, [f"{table}.name" for table in OWN_TABLES])
-        is_plain = self.value is None or isinstance(self.value, str | int | float | os.PathLike)
-        return bool(is_name) and not (self.file or is_plain)
-
-    def refused(self, problem: str) -> InputError:
-        value = label_of(self.value) if self.is_object else self.value
-        shown = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
-        return InputError(f"{shortened(self.key)} = {shortened(shown)}{self.place}: {problem}")
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -132,67 +114,74 @@ def config_from(document: Mapping[str, Any]) -> Config:
     return _build([], [entry for entry in entries_of(document, None) if entry.key != "format"])[0]
 
 
-def flatten(document: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a config's values by their dotted names."""
-    return {entry.key: entry.value for entry in entries_of(document, None)}
-
-
-def entries_of(table: Mapping[str, Any], file: Path | None, prefix: str = "") -> list[Entry]:
-    """Return the values in nested tables, each under its dotted key."""
-    entries = list(islice(_walk(table, file, prefix), MAX_SETTINGS + 1))
-    if len(entries) > MAX_SETTINGS:
-        raise InputError(f"there are more than {MAX_SETTINGS:,} settings{entries[0].place}")
-    return entries
-
-
-def _walk(table: Mapping[str, Any], file: Path | None, prefix: str) -> Iterator[Entry]:
-    for name, value in table.items():
-        key = f"{prefix}{name}"
-        if len(key) > MAX_KEY_LENGTH or key.count(".") > MAX_DEPTH:
-            raise InputError(f"the key {shortened(key)}{Entry(key, value, file).place} is too long")
-        if isinstance(value, Mapping) and (file or key != "data.name"):
-            yield from _walk(value, file, f"{key}.")
-            continue
-        head, dot, rest = key.partition(".")
-        entry = Entry((match_name(head, _FIRST_WORDS) or head) + dot + rest, value, file)
-        if not file and isinstance(value, int | list | tuple) and not entry.is_object:
-            try:
-                require_printable(value)  # a file's values were checked as it was parsed
-            except ValueError as error:
-                raise InputError(f"{key}: {error}") from None
-        yield entry
-
-
 def _last(entries: list[Entry], key: str) -> Entry | None:
     return next((entry for entry in reversed(entries) if match_name(entry.key, [key])), None)
 
 
-def _method_name(entries: list[Entry], default: str) -> str:
-    """Return one of the table's names, or what a user's method is called within its module."""
-    entry = _last(entries, "method.name")
+def _part_name(entries: list[Entry], table: str, default: str) -> str:
+    """Return one of the table's own choices, or what a user's part is called within its module."""
+    entry, choices = _last(entries, name_key(table)), PARTS.get(table, METHODS)
     if entry is None:
         return default
-    if entry.is_object or is_reference(entry.value):
+    if table in OWN_TABLES and (entry.is_object or is_reference(entry.value)):
         return ":" + short_name(label_of(entry.value) if entry.is_object else entry.value)
-    if name := match_name(entry.value, METHODS):
+    if name := match_name(entry.value, choices):
         return name
-    raise entry.refused(f"must be one of {', '.join(METHODS)}, or file.py:object or module:object")
+    own = ", or file.py:object or module:object" if table in OWN_TABLES else ""
+    raise entry.refused(f"must be one of {', '.join(choices)}{own}")
 
 
-def _own(entries: list[Entry]) -> tuple[dict[str, str], dict[str, Any], Method | None]:
-    """Import the user's own parts. Return their names and objects, and their method's row."""
-    names, objects, row = {}, {}, None
+class _Parts(NamedTuple):
+    """What a job is made of, by table."""
+
+    names: dict[str, str]
+    objects: dict[str, Any]
+    """The user's own parts."""
+    tables: dict[str, type[Section]]
+    row: Method
+
+
+def _parts(entries: list[Entry]) -> _Parts:
+    """Import the user's own parts, and find the settings that each table then has."""
+    names = {"method": _part_name(entries, "method", DEFAULT_METHOD)}
+    objects, tables, row = {}, dict(TABLES), METHODS.get(names["method"])
+    for table, choices in PARTS.items():
+        if any(entry.key.startswith(f"{table}.") for entry in entries):
+            names[table] = _part_name(entries, table, next(iter(choices)))
+            if names[table] in choices:
+                tables[table] = table_class(table, names[table])
     for table in OWN_TABLES:
-        entry = _last(entries, f"{table}.name")
+        entry = _last(entries, name_key(table))
         if entry and (entry.is_object or is_reference(entry.value)):
             if not (entry.is_object or is_possible_path(entry.value)):
                 raise entry.refused("must have the form module:object or file.py:object")
             try:
                 names[table], objects[table] = resolve(entry.value, entry.folder)
                 row = own_row(objects[table]) if table == "method" else row
+                if table in PARTS:
+                    require_codec(objects[table])
+                    tables[table] = table_class(table, names[table], objects[table])
             except ValueError as error:
                 raise entry.refused(str(error)) from error.__cause__
-    return names, objects, row
+    assert row
+    return _Parts(names, objects, tables | {"method": row.settings}, row)
+
+
+def _still_meant(in_file: list[Entry], overrides: list[Entry]) -> list[Entry]:
+    """Leave out the file's presets, and its settings for a part that an override has replaced."""
+    dropped = ["presets."]
+    for table in ("method", *PARTS):
+        files = _part_name(in_file, table, next(iter(PARTS.get(table, [DEFAULT_METHOD]))))
+        if _part_name(overrides, table, files) != files:
+            dropped.append(f"{table}.")
+    of_any_codec = [
+        f"{way}.{key}" for way in ("uplink", "downlink") for key in CodecSettings.model_fields
+    ]
+    return [
+        entry
+        for entry in in_file
+        if not entry.key.startswith(tuple(dropped)) or match_name(entry.key, of_any_codec)
+    ]
 
 
 def _preset(entries: list[Entry], method: str) -> Iterator[Entry]:
@@ -207,46 +196,42 @@ def _preset(entries: list[Entry], method: str) -> Iterator[Entry]:
 
 def _build(in_file: list[Entry], overrides: list[Entry]) -> tuple[Config, dict[str, Entry]]:
     """Return the config, and for each setting that was given the entry that decided it."""
-    files_method = _method_name(in_file, DEFAULT_METHOD)
-    method = _method_name(overrides, files_method)
-    dropped = ("presets.",) if method == files_method else ("presets.", "method.")
-    names, objects, row = _own([*in_file, *overrides])
-    row, method = row or METHODS[method], names.get("method", method)
-    fixed = entries_of(fixed_settings(objects.get("method"), row), None, "method.")
-    tables = {**TABLES, "method": row.settings}
+    kept = _still_meant(in_file, overrides)
+    names, objects, tables, row = _parts([*in_file, *overrides])
+    method = names["method"]
     known = ["seed", *(f"{name}.{key}" for name, cls in tables.items() for key in cls.model_fields)]
 
+    # A codec's instance that is passed in overrides the file. One that the file names gives
+    # defaults.
+    defaults: list[Entry] = []
+    for table, own in objects.items():
+        if table in PARTS or own is row.codec:
+            layer = kept if names[table].startswith(GIVEN) else defaults
+            layer += entries_of(instance_settings(own), None, f"{table}.")
     given: dict[str, Entry] = {}
-    kept = (entry for entry in in_file if not entry.key.startswith(dropped))
-    # An instance that is passed in overrides the file. One that the file names gives defaults.
-    layers = (kept, fixed) if method.startswith(GIVEN) else (fixed, kept)
+    layers = (defaults, kept)
     plain = (entry for entry in overrides if not entry.key.startswith("presets."))
     for entry in chain(_preset(in_file, method), *layers, _preset(overrides, method), plain):
         key = match_name(entry.key, known)
         if key is None:
-            raise InputError(f"unknown setting {entry.key}{entry.place}; {_hint(entry.key, known)}")
+            raise InputError(
+                f"unknown setting {entry.key}{entry.place}; {_hint(entry.key, known, names)}"
+            )
         given[key] = entry
     values = {key: entry.value for key, entry in given.items()}
-    values |= {f"{table}.name": name for table, name in names.items()}
+    values |= {name_key(table): name for table, name in names.items()}
     root = given.get("data.root", Entry("data.root", "data"))
-    values |= {"method.name": method, "data.root": _absolute(root)}
+    values["data.root"] = _absolute(root)
 
     def validated(cls: type[S], prefix: str, **tables: Section) -> S:
         own = {key: values[prefix + key] for key in cls.model_fields if prefix + key in values}
         try:
             return cls(**own, **tables)
         except ValidationError as error:
-            first = error.errors()[0]
-            problem = first["msg"].removeprefix("Value error, ")
-            if first["type"] == "missing":
-                problem = "has no default, and must be given"
-            elif not first["loc"]:
+            key, problem = first_problem(error)
+            if not key:
                 raise InputError(f"[{prefix.rstrip('.')}]: {problem}") from None
-            elif first["type"].startswith("bool"):
-                problem = "must be true or false"
-            elif len(first["loc"]) > 1:
-                problem = f"each value {problem}"
-            raise ConflictError(f"{prefix}{first['loc'][0]}", problem) from None
+            raise ConflictError(f"{prefix}{key}", problem) from None
 
     try:
         built = {name: validated(cls, f"{name}.") for name, cls in tables.items()}
@@ -263,8 +248,13 @@ def _absolute(entry: Entry) -> Path:
     return Path(os.path.realpath(entry.folder / os.path.expanduser(entry.value)))  # noqa: PTH111
 
 
-def _hint(key: str, known: list[str]) -> str:
+def _hint(key: str, known: list[str], names: Mapping[str, str]) -> str:
     table, _, name = key.lower().rpartition(".")
+    if key in PARTS:
+        return f"{key} is a table, so did you mean {name_key(key)}?"
+    if table in PARTS:
+        own = ", ".join(k.partition(".")[2] for k in known if k.startswith(f"{table}."))
+        return f"with {name_key(table)} = {short_name(names[table])}, [{table}] takes {own}"
     if key in TABLES:
         return f"{key} is a table, so did you mean {next(k for k in known if k.startswith(key))}?"
     siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == table}
@@ -283,4 +273,4 @@ def _hint(key: str, known: list[str]) -> str:
         return f"did you mean {candidates[0]}?"
     if table in TABLES:
         return f"[{table}] takes {', '.join(siblings)}"
-    return f"a config has seed and the tables {', '.join(TABLES)}"
+    return f"a config has seed and the tables {', '.join([*TABLES, *PARTS])}"

@@ -113,6 +113,8 @@ class TrainSettings(Section):
     """SGD momentum."""
     weight_decay: Annotated[float, real(at_least=0)] = 0.0
     """SGD weight decay."""
+    proximal: Annotated[float, real(at_least=0)] = 0.0
+    """FedProx's μ: adds μ/2 · ‖w − w_received‖² to the loss. `train_loss` leaves that term out."""
     schedule: Annotated[str, one_of("constant", "cosine")] = "constant"
     """The learning rate over the rounds: `constant`, or `cosine` from full towards zero."""
     clients_per_round: Annotated[int | Literal["all"], whole(1, word="all")] = "all"

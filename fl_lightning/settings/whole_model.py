@@ -23,14 +23,19 @@ class UpdateSettings(QuantizingSettings):
 class SignSGDSettings(UpdateSettings):
     step: Annotated[float, real(above=0)] = 0.005
     """How far a vote moves a parameter."""
+    chain: bool = False
+    """Send a client that missed rounds their votes, where those are shorter than the model."""
 
     def models_kept(self, turns: int) -> float:
         return 1 + super().models_kept(turns)
 
+    def server_models(self, clients: int) -> float:
+        return float(self.chain)
+
 
 class FedPAQSettings(UpdateSettings):
     bits: Annotated[int, whole(1, 16)] = 4
-    """Bits of each value on the uplink, 1 to 16."""
+    """Bits of each value, 1 to 16."""
 
 
 class FedDQSettings(UpdateSettings):
@@ -45,7 +50,7 @@ class TopKSettings(UpdateSettings):
 
 class QSGDSettings(UpdateSettings):
     bits: Annotated[int, whole(2, 16)] = 4
-    """Bits of each value on the uplink, its sign included, 2 to 16."""
+    """Bits of each value, its sign included, 2 to 16."""
     bucket: Annotated[int | Literal["tensor"], whole(1, word="tensor")] = 512
     """How many values share one L2 norm, or `tensor` for all of a tensor's."""
 
@@ -58,9 +63,6 @@ class ThriftSettings(QuantizingSettings):
     lanes: Annotated[int, whole(1, 64)] = 5
     """Downlinks with noise of their own, each for a share of the clients. They cost no bytes, but
     the server keeps and encodes a model for each. Use 1 where the downlink is a broadcast."""
-
-    def lane(self, client: int) -> int:
-        return client % self.lanes
 
     def models_kept(self, turns: int) -> float:
         return 2

@@ -10,9 +10,9 @@ from typing import Any
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.entries import Entry, entries_of
 from fl_lightning.settings.fields import match_name, shortened
 from fl_lightning.settings.files import find_config, find_sweep, read_toml, shipped_sweeps
-from fl_lightning.settings.reader import Entry, entries_of
 
 SWEEP_FORMAT = 1
 _TABLES = ("set", "grid", "cases", "report", "published")

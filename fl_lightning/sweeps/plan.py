@@ -14,8 +14,9 @@ from fl_lightning.errors import InputError
 from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.plugins.references import is_reference, short_name
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.entries import Entry, entries_of, flatten
 from fl_lightning.settings.fields import as_text, match_name, normalised, shortened
-from fl_lightning.settings.reader import Entry, entries_of, flatten, read_config
+from fl_lightning.settings.reader import read_config
 from fl_lightning.settings.toml import parse_value
 from fl_lightning.sweeps.file import Case, Sweep
 

@@ -5,7 +5,7 @@
         server              the metrics so far, the meter's totals and the strategy's state
         clients/3/bit0      one slot of one client's state
 
-All but the manifest are safetensors files (see `wire.trees`).
+All but the manifest are safetensors files (see `codecs.trees`).
 """
 
 import errno
@@ -16,15 +16,15 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from fl_lightning.codecs.trees import dump_tree, load_tree
 from fl_lightning.engines.base import Snapshot
 from fl_lightning.errors import InputError
-from fl_lightning.runs.checkpoint_files import CHECKPOINT_FORMAT, ZIP_ERRORS
+from fl_lightning.runs.checkpoint_files import CHECKPOINT_FORMAT, READABLE_FORMATS, ZIP_ERRORS
 from fl_lightning.runs.files import replacing
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import CHECKPOINTS, checkpoint_path, checkpoint_paths
 from fl_lightning.training.loop import Training
 from fl_lightning.training.reopening import require_same_settings
-from fl_lightning.wire.trees import dump_tree, load_tree
 
 log = logging.getLogger(__name__)
 
@@ -94,14 +94,14 @@ class Checkpoints:
 def _verified_manifest(path: Path) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         manifest = dict(json.loads(archive.read("manifest.json")))
-        if manifest["format"] == CHECKPOINT_FORMAT:
+        if manifest["format"] in READABLE_FORMATS:
             for name in ("server", *manifest["slots"]):
                 archive.read(name)  # checks its CRC
     return manifest
 
 
 def _require_compatible(manifest: dict[str, Any], training: Training, path: Path) -> None:
-    if manifest["format"] != CHECKPOINT_FORMAT:
+    if manifest["format"] not in READABLE_FORMATS:
         raise InputError(
             f"{path} has format {manifest['format']}, but this fl-lightning reads format "
             f"{CHECKPOINT_FORMAT}; upgrade it"

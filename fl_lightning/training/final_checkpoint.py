@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fl_lightning.codecs.trees import load_tree
 from fl_lightning.data.examples import Task
 from fl_lightning.data.federation import load_federation
 from fl_lightning.engines.local import LocalEngine
@@ -20,7 +21,6 @@ from fl_lightning.training.loop import Training
 from fl_lightning.training.summary import traffic_figures
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
-from fl_lightning.wire.trees import load_tree
 
 if TYPE_CHECKING:
     from strategies.base import FederatedStrategy

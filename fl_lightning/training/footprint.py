@@ -50,9 +50,10 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     model, clients = model_bytes(layers), config.data.clients
     frozen = sum(p.nbytes for p in layers.parameters() if not p.requires_grad)
     turns = config.train.rounds
+    kept, server = _pipeline_models(config)
     state = model * min(
-        clients * config.method.models_kept(turns),
-        turns * config.clients_per_round * config.method.models_kept(1),
+        clients * (config.method.models_kept(turns) + kept),
+        turns * config.clients_per_round * (config.method.models_kept(1) + kept),
     )
     on_disk = state > MAX_STATE_IN_MEMORY_BYTES
 
@@ -60,10 +61,12 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     # A test pass keeps no graph, so it holds only a few layers' outputs at a time.
     examples = max(batch, test_batch_size(federation.task) // 4)
     example = 0 if this_machine(config).gpus else _activation_bytes(layers, federation)
-    coding = config.method.coding_models() * model
+    coding = (
+        max(config.method.coding_models(), 6 if config.uplink or config.downlink else 0) * model
+    )
     worker = _MODELS_IN_A_WORKER * model + coding
     worker += examples * example + frozen
-    server = config.method.server_models(clients) * model
+    server = (server + config.method.server_models(clients)) * model
     memory = _MODELS_IN_THE_SERVER * model + coding + 2 * server + (0 if on_disk else state)
     if isinstance(config.method, SplitSettings):
         front, _ = halves(layers)
@@ -82,6 +85,20 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     checkpoint = state + server + 2 * model
     disk = 2 * checkpoint + model + (state if on_disk and not uses_cluster(config.engine) else 0)
     return Footprint(int(memory), int(disk), int(checkpoint), on_disk)
+
+
+def _pipeline_models(config: Config) -> tuple[float, float]:
+    """Return the copies of the model that the optional tables add, to a client and the server."""
+    client, server = 0, 2 if config.server else 0
+    if config.uplink and config.uplink.codec != "float32":
+        client += config.uplink.feedback != "none"
+        seen = min(config.data.clients, config.train.rounds * config.clients_per_round)
+        server += seen if config.uplink.feedback == "ef21" else 0
+    if config.downlink and config.downlink.codec != "float32":
+        estimate = config.downlink.feedback == "ef21"
+        client += 1 + estimate
+        server += 1 + estimate + 2 * min(config.coding("downlink").lanes, config.data.clients)
+    return client, server
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from typing import Any
 from fl_lightning.errors import InputError
 from fl_lightning.runs.observer import Row
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.reader import flatten
+from fl_lightning.settings.entries import flatten
 
 TENSORBOARD = "tensorboard"
 

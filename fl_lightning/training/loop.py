@@ -9,12 +9,12 @@ from fl_lightning.engines.base import Engine, Score
 from fl_lightning.errors import RunError
 from fl_lightning.models.build import build_model
 from fl_lightning.models.inspection import model_fingerprint
+from fl_lightning.models.tensors import Tensors
 from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.runs.observer import Row
 from fl_lightning.training.meter import Meter
 from fl_lightning.wire.links import Links
-from fl_lightning.wire.payload import Tensors
 from fl_lightning.wire.traffic import DIRECTIONS, Traffic
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from decimal import Decimal
 
+from fl_lightning.codecs.trees import load_tree
 from fl_lightning.engines.base import Score
 from fl_lightning.runs.checkpoint_files import newest_checkpoint
 from fl_lightning.runs.folder import RunFolder
@@ -11,7 +12,6 @@ from fl_lightning.runs.model_file import changed_models, file_names
 from fl_lightning.runs.spreadsheets import rounding_errors
 from fl_lightning.training.integrity import current_record, has_readable_metrics
 from fl_lightning.training.loop import Training
-from fl_lightning.wire.trees import load_tree
 
 
 def require_intact_models(

@@ -13,6 +13,7 @@ from fl_lightning.plugins.references import short_name
 from fl_lightning.runs.observer import Observer, Row
 from fl_lightning.runs.result import Result
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.pipeline import PARTS
 
 
 class Lines(Observer):
@@ -26,6 +27,8 @@ class Lines(Observer):
         method, data, model = (
             short_name(t.name) for t in (config.method, config.data, config.model)
         )
+        tables = [f"{t} {short_name(part.name)}" for t in PARTS if (part := getattr(config, t))]
+        method += f" ({', '.join(tables)})" if tables else ""
         print(
             f"{method} on {data}: {config.data.clients} clients, "
             f"{model} with {parameters:,} parameters, "

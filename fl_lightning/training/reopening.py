@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from fl_lightning.errors import InputError
+from fl_lightning.plugins.references import name_key
 from fl_lightning.runs.checkpoint_files import newest_checkpoint
 from fl_lightning.runs.deciding_settings import deciding_settings
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.reader import flatten, read_config
+from fl_lightning.settings.entries import flatten
+from fl_lightning.settings.pipeline import PARTS
+from fl_lightning.settings.reader import read_config
 from fl_lightning.training.integrity import trusted_summary
 
 
@@ -20,7 +23,7 @@ def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend
     """
     # The summary has the settings that were trained with, even if config.toml was edited since.
     config, summary = read_config(folder.config_path, overrides), trusted_summary(folder)
-    own = {key: value for key, value in overrides.items() if key.endswith(".name")}
+    own = {key: value for key, value in overrides.items() if key.endswith((".name", ".codec"))}
     stored = summary.get("config") or read_config(folder.config_path, own).to_dict()
     require_same_settings(stored, config, may_extend=may_extend)
 
@@ -44,8 +47,10 @@ def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend
 
 
 def require_same_settings(stored: Mapping[str, Any], config: Config, *, may_extend: bool) -> None:
-    now = deciding_settings(config.to_dict())
-    for key, before in deciding_settings(stored).items():
+    now, then = deciding_settings(config.to_dict()), deciding_settings(stored)
+    # A user's method may have gained a setting. A whole new table makes it another run.
+    tables = {key: None for key in map(name_key, PARTS) if key in now}
+    for key, before in (tables | then).items():
         if now.get(key) == before or (may_extend and key == "train.rounds"):
             continue
         also = ", train.round_timeout, train.min_replies and train.rounds" if may_extend else ""

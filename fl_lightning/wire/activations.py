@@ -11,14 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_lightning.wire.codecs import Codec, decode_on
-from fl_lightning.wire.packing import pack, position_bits, unpack
-from fl_lightning.wire.payload import (
-    Payload,
-    WireError,
-    expect_length,
-    part,
-)
+from fl_lightning.codecs.base import ArrayCodec
+from fl_lightning.codecs.packing import pack, position_bits
+from fl_lightning.codecs.payload import Payload, WireError, expect_length, part
+from fl_lightning.codecs.torch_backend import TorchBackend, unpack
 
 
 def label_type(classes: int) -> np.dtype:
@@ -41,7 +37,7 @@ def write_batch(
     labels: Tensor,
     classes: int,
     kept: int | None,
-    codec: Codec,
+    codec: ArrayCodec,
     generator: torch.Generator,
 ) -> tuple[Tensor, Payload]:
     """Return the values that are sent, still in the client's graph, and the payload."""
@@ -60,7 +56,7 @@ def read_batch(
     shape: tuple[int, ...],
     classes: int,
     kept: int | None,
-    codec: Codec,
+    codec: ArrayCodec,
     device: torch.device,
 ) -> Received:
     size, data = math.prod(shape), part(payload, "labels")
@@ -68,7 +64,7 @@ def read_batch(
     labels = np.frombuffer(data, label_type(classes)).astype(np.int64)
     if labels.max() >= classes:
         raise WireError("the labels are damaged")
-    values = decode_on(device, codec, part(payload, "activations"), (count, kept or size))
+    values = codec.decode(part(payload, "activations"), (count, kept or size), TorchBackend(device))
     dense = values.requires_grad_()
     if kept is not None:
         positions = unpack(part(payload, "positions"), count * kept, position_bits(size))

@@ -7,9 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fl_lightning.wire.codes import read_codes, write_codes
-from fl_lightning.wire.payload import Payload, decode_number, encode_number, part
-from fl_lightning.wire.rounding import round_to_codes
+from fl_lightning.codecs.backend import backend_of
+from fl_lightning.codecs.codes import read_codes, write_codes
+from fl_lightning.codecs.payload import Payload, decode_number, encode_number, part
+from fl_lightning.codecs.rounding import round_to_codes
 
 
 def active_positions(round_: int, bits: int, active_bits: int) -> range:
@@ -48,7 +49,7 @@ class CodedTensor:
         against: Tensor | None = None,
     ) -> Self:
         data, scale = part(payload, f"codes/{name}"), part(payload, f"scale/{name}")
-        codes = read_codes(data, like.numel(), bits, entropy, against, scale, like.device)
+        codes = read_codes(data, like.numel(), bits, entropy, against, scale, backend_of(like))
         return cls(codes.view(like.shape), decode_number(scale), bits)
 
     def write(self, name: str, entropy: bool = False, against: Tensor | None = None) -> Payload:

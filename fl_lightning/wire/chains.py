@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fl_lightning.wire.payload import Payload
+from fl_lightning.codecs.payload import Payload
 
 
 def chain(differences: Iterable[Payload]) -> Payload:

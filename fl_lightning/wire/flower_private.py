@@ -4,6 +4,11 @@ from flwr.app import Message
 from flwr.app.message import make_message
 from flwr.common.config import flatten_dict, parse_config_args
 from flwr.common.constant import ErrorCode, SType
+from flwr.common.secure_aggregation.secaggplus_constants import (
+    RECORD_KEY_CONFIGS as SECURE_AGGREGATION_KEY,
+)
+from flwr.compat.common import recorddict_compat
+from flwr.supercore.differential_privacy import KEY_CLIPPING_NORM
 from flwr.supercore.logger import update_console_handler
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
@@ -14,7 +19,9 @@ FIRST_NODE_ID = SERVER_NODE_ID + 1
 
 __all__ = [
     "FIRST_NODE_ID",
+    "KEY_CLIPPING_NORM",
     "RUN_ID",
+    "SECURE_AGGREGATION_KEY",
     "SERVER_NODE_ID",
     "ErrorCode",
     "Run",
@@ -23,6 +30,7 @@ __all__ = [
     "flatten_dict",
     "make_message",
     "parse_config_args",
+    "recorddict_compat",
     "set_message_id",
     "update_console_handler",
 ]

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_lightning.wire.codecs import Codec, Plain, decode_on
-from fl_lightning.wire.payload import Payload, Tensors, part, read_plain, write_plain
+from fl_lightning.codecs.backend import backend_of
+from fl_lightning.codecs.base import ArrayCodec
+from fl_lightning.codecs.floats import Float32
+from fl_lightning.codecs.payload import Payload, part, read_plain, write_plain
+from fl_lightning.models.tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -18,12 +21,12 @@ class Fronts:
     up. Running statistics, and everything in an unquantized front, travel as float32 values.
     """
 
-    codec: Codec
+    codec: ArrayCodec
     trained: Collection[str]
 
     @property
     def coded(self) -> Collection[str]:
-        return () if isinstance(self.codec, Plain) else self.trained
+        return () if isinstance(self.codec, Float32) else self.trained
 
     def write(
         self,
@@ -43,6 +46,6 @@ class Fronts:
         front = read_plain(payload, like, [name for name in like if name not in self.coded])
         for name in self.coded:
             data = part(payload, f"codes/{name}")
-            values = decode_on(like[name].device, self.codec, data, like[name].shape)
+            values = self.codec.decode(data, like[name].shape, backend_of(like[name]))
             front[name] = like[name] + values if add else values
         return front

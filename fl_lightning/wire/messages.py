@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from flwr.app import Array, ArrayRecord, Message, MessageType, RecordDict
 
-from fl_lightning.wire.payload import Payload, WireError
+from fl_lightning.codecs.payload import Payload, WireError
 
 RECORD = "payload"
 _RAW = "fl-lightning.bytes"  # any stype but NumPy's makes Flower carry the bytes as they are

@@ -7,9 +7,9 @@ from typing import Self
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
+from fl_lightning.codecs.payload import Payload, decode_count, encode_count, part
 from fl_lightning.errors import RunError
 from fl_lightning.wire.messages import from_record, to_record
-from fl_lightning.wire.payload import Payload, decode_count, encode_count, part
 
 
 def introduction(client: int, examples: int) -> Payload:

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from flwr.app import RecordDict
 
+from fl_lightning.codecs.trees import dump_tree, load_tree
 from fl_lightning.wire.messages import from_record, to_record
-from fl_lightning.wire.trees import dump_tree, load_tree
 
 
 class ClientState:

@@ -1,32 +1,61 @@
-"""The bytes that have crossed the meter."""
+"""The one meter: the bytes that have crossed, in a run or in a compressed Flower app."""
 
 from collections import Counter
 from collections.abc import Container, Mapping
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
-from fl_lightning.wire.payload import Payload, size_of
+from fl_lightning.codecs.payload import Payload
+from fl_lightning.settings.pipeline import DIRECTIONS, Direction
 
-Direction = Literal["uplink", "downlink"]
-DIRECTIONS: tuple[Direction, ...] = ("uplink", "downlink")
+__all__ = ["DIRECTIONS", "Direction", "Traffic"]
 
 
+@dataclass
 class Traffic:
-    """Bytes by direction, client and kind of part, and the rounds in which each client had any."""
+    """Totals, and the bytes by direction, client and kind of part."""
 
-    def __init__(self) -> None:
+    uplink_bytes: int = 0
+    downlink_bytes: int = 0
+    uncompressed_bytes: int = 0
+    """What the same messages weigh without compression, both ways together."""
+    coding_seconds: float = 0.0
+    """The time spent encoding and decoding, summed over the server and all nodes."""
+
+    def __post_init__(self) -> None:
         self._bytes: Counter[tuple[str, int, str]] = Counter()
         self._turns: Counter[tuple[str, int]] = Counter()
+
+    @property
+    def saving(self) -> float:
+        sent = self.uplink_bytes + self.downlink_bytes
+        return self.uncompressed_bytes / sent if sent else 1.0
+
+    @property
+    def break_even_mbps(self) -> float:
+        """The link rate below which the saved bytes would take longer to send than coding took."""
+        saved = max(0, self.uncompressed_bytes - self.uplink_bytes - self.downlink_bytes)
+        return 8 * saved / 1e6 / self.coding_seconds if self.coding_seconds else 0.0
+
+    def add(self, direction: Direction, client: int, kind: str, size: int) -> None:
+        self._bytes[direction, client, kind] += size
+        if direction == "uplink":
+            self.uplink_bytes += size
+        else:
+            self.downlink_bytes += size
 
     def count(self, direction: Direction, client: int, payload: Payload) -> int:
         """Add a message to one round's traffic, and return its size."""
         for name, data in payload.items():
-            self._bytes[direction, client, name.partition("/")[0]] += len(data)
+            self.add(direction, client, name.partition("/")[0], len(data))
         self._turns[direction, client] = 1
-        return size_of(payload)
+        return sum(map(len, payload.values()))
 
     def add_round(self, other: "Traffic") -> None:
         self._bytes.update(other._bytes)
         self._turns.update(other._turns)
+        self.uplink_bytes += other.uplink_bytes
+        self.downlink_bytes += other.downlink_bytes
 
     def total(
         self,
@@ -60,3 +89,4 @@ class Traffic:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._bytes = Counter({tuple(key): size for key, size in state["bytes"]})
         self._turns = Counter({tuple(key): count for key, count in state["turns"]})
+        self.uplink_bytes, self.downlink_bytes = map(self.total, DIRECTIONS)

@@ -7,10 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fl_lightning
+from fl_lightning.codecs.quantizers import FixedWidth, decode_on
+from fl_lightning.codecs.rounding import round_to_codes
+from fl_lightning.codecs.signs import Signs
+from fl_lightning.codecs.topk import TopK
 from fl_lightning.data.batches import Batches, Normalise, Shard
-from fl_lightning.wire.codecs import FixedWidth, Signs, decode_on
-from fl_lightning.wire.rounding import round_to_codes
-from fl_lightning.wire.topk import TopK
 from tests.jobs import outcome, small_config, small_job, small_run, small_training
 
 META = torch.device("meta")

@@ -3,9 +3,9 @@ import torch
 from fl_lightning.clients.virtual_bits import STORAGE, VirtualBits, inherited_bound
 from torch import nn
 
+from fl_lightning.codecs.trees import load_tree
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.wire.bitplanes import CodedTensor
-from fl_lightning.wire.trees import load_tree
 from tests.jobs import finish, small_training
 
 

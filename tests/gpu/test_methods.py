@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from fl_lightning.codecs.qsgd import QSGD
+from fl_lightning.codecs.quantizers import FixedWidth
+from fl_lightning.codecs.signs import Signs
+from fl_lightning.codecs.topk import TopK
 from fl_lightning.settings.methods import METHODS
-from fl_lightning.wire.codecs import FixedWidth, Signs
-from fl_lightning.wire.qsgd import QSGD
-from fl_lightning.wire.topk import TopK
 from tests.gpu.jobs import assert_works_on_the_gpu
 
 pytestmark = pytest.mark.usefixtures("gpu")

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import fl_lightning
+from fl_lightning.codecs.quantizers import FixedWidth
 from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.settings.reader import read_config
-from fl_lightning.wire.codecs import FixedWidth
 from tests.jobs import SMALL, outcome, small_config, small_run
 
 MODEL = "from torch import nn\ndef net(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))\n"
@@ -43,8 +43,8 @@ def test_code_is_found_beside_its_config_and_again_from_any_folder(files, name, 
 
 
 def test_an_installed_module_keeps_its_name():
-    config = small_config({"method.name": "fl_lightning.wire.topk:TopK", "method.fraction": 0.5})
-    assert config.method.name == "fl_lightning.wire.topk:TopK"
+    config = small_config({"method.name": "fl_lightning.codecs.topk:TopK", "method.fraction": 0.5})
+    assert config.method.name == "fl_lightning.codecs.topk:TopK"
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
+from fl_lightning.codecs.payload import encode_count, encode_number
 from fl_lightning.data.examples import Task
 from fl_lightning.plugins.loading import import_object
-from fl_lightning.wire.payload import encode_count, encode_number
 from fl_lightning.wire.roster import Roster
 from tests.jobs import small_config
 

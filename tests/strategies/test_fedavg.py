@@ -2,7 +2,7 @@ import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg as FlowersFedAvg
 
-from fl_lightning.wire.payload import decode_count, read_plain, write_plain
+from fl_lightning.codecs.payload import decode_count, read_plain, write_plain
 from tests.jobs import finish, record_payloads, small_training
 from tests.strategies.by_hand import reply_of, strategy_over
 

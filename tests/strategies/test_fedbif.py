@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fl_lightning
-from fl_lightning.wire.packing import pack, unpack
+from fl_lightning.codecs.packing import pack, unpack
 from tests.jobs import finish, reference_job, small_training
 from tests.strategies.by_hand import reply_of, strategy_over
 

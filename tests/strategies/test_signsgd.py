@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fl_lightning.wire.packing import pack
+from fl_lightning.codecs.packing import pack
 from tests.jobs import finish, record_payloads, small_training
 from tests.strategies.by_hand import reply_of, strategy_over
 

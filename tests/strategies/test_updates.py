@@ -3,8 +3,8 @@ import struct
 import pytest
 import torch
 
-from fl_lightning.wire.codecs import FixedStep
-from fl_lightning.wire.packing import pack
+from fl_lightning.codecs.packing import pack
+from fl_lightning.codecs.quantizers import FixedStep
 from tests.jobs import finish, small_training
 from tests.strategies.by_hand import reply_of, strategy_over
 

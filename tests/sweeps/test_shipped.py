@@ -6,9 +6,9 @@ from fl_lightning.reports.comparison import Comparison
 from fl_lightning.reports.options import read_options
 from fl_lightning.reports.published import published
 from fl_lightning.reports.runs import planned_run
+from fl_lightning.settings.entries import flatten
 from fl_lightning.settings.files import shipped_sweeps
 from fl_lightning.settings.methods import METHODS
-from fl_lightning.settings.reader import flatten
 from fl_lightning.sweeps.file import read_sweep
 from fl_lightning.sweeps.plan import plan
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from flwr.app import ConfigRecord
 
+from fl_lightning.codecs.payload import WireError, read_plain, write_plain
 from fl_lightning.wire.messages import from_record, to_record
-from fl_lightning.wire.payload import WireError, read_plain, write_plain
 
 
 def test_plain_values_take_four_bytes_and_keep_their_type():

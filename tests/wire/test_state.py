@@ -2,8 +2,8 @@ import weakref
 
 import torch
 
+from fl_lightning.codecs.trees import dump_tree, load_tree
 from fl_lightning.wire.state import ClientState
-from fl_lightning.wire.trees import dump_tree, load_tree
 
 
 def test_a_tree_round_trips():

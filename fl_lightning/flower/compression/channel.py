@@ -1,197 +1,380 @@
-"""The server's side: what each node holds, and the messages that bring it up to date.
+"""The server's side of a compressed app, whichever of Flower's APIs carries its messages.
 
-Each node has a downlink of its own. So any sampling and any model for each node will do, and the
-nodes' noise is independent and largely cancels in the aggregate.
+Each request names the last one that its node answered, and builds on what the node held then. The
+node keeps that beside its latest, so a lost reply costs only the differences since.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import logging
+import secrets
+import struct
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from flwr.app import ArrayRecord, Error, Message, MessageType
-from flwr.serverapp import Grid
+import numpy as np
+from flwr.app import Array, ArrayRecord, RecordDict
 
+from fl_lightning.codecs.backend import Arrays, moved
+from fl_lightning.codecs.masks import write_mask
+from fl_lightning.codecs.payload import WireError, plain_size
+from fl_lightning.codecs.spec import ModelSpec, Role
 from fl_lightning.errors import InputError
-from fl_lightning.flower.compression.codecs import Codecs
+from fl_lightning.flower.compression.aggregation import MeanCheck
+from fl_lightning.flower.compression.frames import (
+    Form,
+    read_frame,
+    with_types,
+    write_frame,
+    write_types,
+)
+from fl_lightning.flower.compression.header import OTHER_CODEC, OTHER_VERSION, Flag, Header
+from fl_lightning.flower.compression.lineages import Lineages, Placed
+from fl_lightning.flower.compression.options import Options
+from fl_lightning.flower.compression.privacy import clipped
+from fl_lightning.flower.compression.rate import Rate
 from fl_lightning.flower.compression.records import (
     OURS,
-    Header,
     Layout,
     answered_key,
     array_records,
-    difference,
+    code_array,
+    code_of,
+    is_listed,
     weight_of,
     without_header,
 )
-from fl_lightning.wire.flower_private import ErrorCode, make_message
-from fl_lightning.wire.payload import Tensors, WireError
-from fl_lightning.wire.statistics import statistic_names
-from fl_lightning.wire.thrift import changed
+from fl_lightning.wire.repairs import apply_repairs
+from fl_lightning.wire.traffic import Traffic
 
-_CARRY_MODELS = (MessageType.TRAIN, MessageType.EVALUATE)
+log = logging.getLogger("flwr")
+
+_MOST_OPEN = 16
+"""Unanswered requests that are remembered, or twice those of one exchange if that is more."""
+
+
+class Outgoing(NamedTuple):
+    """A message as the strategy gave it."""
+
+    node: Hashable
+    kind: str
+    content: RecordDict
+    carrier: Any
+    """Whatever its API needs to send it again."""
+
+
+class StaleError(Exception):
+    """A node does not hold what a request builds on. It will next be sent the whole model."""
+
+    def __init__(self, outgoing: Outgoing) -> None:
+        super().__init__("the node has lost its model, and is sent it next time")
+        self.outgoing = outgoing
+
+
+class _Model(NamedTuple):
+    """One record of a request."""
+
+    lineage: int
+    version: int
+    layout: Layout
+    spec: ModelSpec
+    given: Arrays
+    replica: Arrays
 
 
 @dataclass
-class Traffic:
-    """Bytes so far, over all nodes and all types of message."""
-
-    uplink_bytes: int = 0
-    downlink_bytes: int = 0
-    uncompressed_bytes: int = 0
-    """What the same messages weigh without compression, both ways together."""
-
-    @property
-    def saving(self) -> float:
-        sent = self.uplink_bytes + self.downlink_bytes
-        return self.uncompressed_bytes / sent if sent else 1.0
-
-
-@dataclass(frozen=True)
-class _Model:
-    """A record as the strategy gave it."""
-
-    data: dict[str, bytes]
-    layout: Layout
-    tensors: Tensors
-    version: int
-
-
-@dataclass(frozen=True)
-class _Copy:
-    """What a node has of a model."""
-
-    model: _Model
-    replica: Tensors
+class _Node:
+    number: int
+    base: int = 0
+    """The serial of the last request that it is known, or hoped, to have answered."""
+    is_hoped: bool = False
+    latest: int = 0
+    receivers: dict[str, Any] = field(default_factory=dict)
+    """The state of the uplink's codec after `base`, by record, if it has any."""
+    digest: bytes | None = None
+    """The hash of the first model that it holds. It is None until the node has been asked."""
 
 
 @dataclass(frozen=True)
 class _Request:
-    message: Message
-    """Uncompressed."""
+    outgoing: Outgoing
     header: Header
-    copies: dict[str, _Copy]
-    """What its node holds once it has answered."""
+    models: dict[str, _Model]
+    receivers: dict[str, Any]
 
 
 class Channel:
-    def __init__(self, codecs: Codecs) -> None:
-        self.traffic, self._codecs = Traffic(), codecs
+    def __init__(self, options: Options, *, takes_mean: bool) -> None:
+        self.traffic, self._options = Traffic(), options
+        self._rate = Rate(options, takes_mean=takes_mean)
+        self._signature, self._session = options.signature, secrets.randbits(16)
         self._serials = itertools.count(1)
-        self._latest: dict[str, _Model] = {}
-        self._held: dict[int, tuple[int, dict[str, _Copy]]] = {}
-        self._open: dict[int, dict[int, _Request]] = {}
+        self._nodes: dict[Hashable, _Node] = {}
+        self._lineages: defaultdict[str, Lineages] = defaultdict(lambda: Lineages(options))
+        self._checks: defaultdict[str, MeanCheck] = defaultdict(MeanCheck)
+        self._open: OrderedDict[int, _Request] = OrderedDict()
+        self._room, self._is_off, self._probes = _MOST_OPEN, options.name == "float32", True
+        self._unused_patterns = set(options.exact)
 
-    def pack(self, messages: Iterable[Message], *, again: bool = False) -> list[Message]:
-        messages, before = list(messages), dict(self._latest)
-        for message in messages:
-            if _carries_a_model(message):  # the node's earlier ones have been given up on
-                self._open[message.metadata.dst_node_id] = {}
-            self.traffic.uncompressed_bytes += 0 if again else weight_of(message)
-        packed = [self._packed(message, before) for message in messages]
-        self.traffic.downlink_bytes += sum(map(weight_of, packed))
-        return packed
+    def _node(self, node: Hashable) -> _Node:
+        return self._nodes.setdefault(node, _Node(len(self._nodes)))
 
-    def unpack(
-        self, replies: Iterable[Message], grid: Grid | None, timeout: float | None
-    ) -> Iterator[Message]:
-        """Yield the replies uncompressed. Through `grid`, a node that restarted is asked again."""
-        lost = []
-        for reply in replies:
-            self.traffic.uplink_bytes += weight_of(reply)
-            node = reply.metadata.src_node_id
-            header = Header.of(reply.content) if reply.has_content() else None
-            if header is None:
-                if reply.has_content() and reply.metadata.message_type in self._awaited(node):
-                    raise InputError(
-                        f"node {node} does not compress: add CompressionMod to its mods"
-                    )
-            elif (request := self._open.get(node, {}).pop(header.serial, None)) is None:
-                reply = _failed(reply, "it answers a request that a later one has replaced")
-            elif header.base:
-                self._held.pop(node, None)
-                if grid is not None:
-                    lost.append(request.message)
-                    continue
-                reply = _failed(reply, "the node has lost its model, and is sent it next time")
-            else:
-                reply = self._unpacked(reply, request)
-            self.traffic.uncompressed_bytes += weight_of(reply)
-            yield reply
-        if grid is not None and lost:
-            replies = grid.send_and_receive(self.pack(lost, again=True), timeout=timeout)
-            yield from self.unpack(replies, None, None)
+    def count(self, direction: Any, node: Hashable, content: RecordDict) -> None:
+        self.traffic.add(direction, self._node(node).number, "content", weight_of(content))
 
-    def _awaited(self, node: int) -> set[str]:
-        return {r.message.metadata.message_type for r in self._open.get(node, {}).values()}
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.traffic.coding_seconds += time.perf_counter() - began
 
-    def _packed(self, message: Message, before: dict[str, _Model]) -> Message:
-        if not _carries_a_model(message):
-            return message
-        facts, records = message.metadata, array_records(message.content)
-        base, copies = self._held.get(facts.dst_node_id, (0, {}))
-        copies, content = dict(copies), without_header(message.content)
-        models = {key: self._model(key, record, before) for key, record in records.items()}
-        behind = (models[key].version - copies[key].model.version for key in models.keys() & copies)
-        header = Header(next(self._serials), base, max([1, *behind]), self._codecs.signature)
-        for key, model in models.items():
-            copy = copies.pop(key, None)
-            if copy and (step := self._step(copy, model, records[key], header, key)):
-                content[key], copies[key] = step
-            elif model.tensors:
-                copies[key] = _Copy(model, model.tensors)
-        content[OURS] = header.write()
-        self._open[facts.dst_node_id][header.serial] = _Request(message, header, copies)
-        return Message(
-            content, facts.dst_node_id, facts.message_type, ttl=facts.ttl, group_id=facts.group_id
+    # Asking new nodes for their first model.
+
+    def probes(self, batch: Sequence[Outgoing]) -> list[Outgoing]:
+        """Return a question for each new node, for as long as the answers are of any use."""
+        new = {each.node: each for each in batch if self._node(each.node).digest is None}
+        if self._is_off or not (self._probes and new):
+            return []
+        records = array_records(next(iter(new.values())).content).values()
+        if not any(Layout.of(record, self._options.exact).coded for record in records):
+            return []
+        self._probes = False
+        content = RecordDict(
+            {OURS: Header(Flag.PROBE, self._session, 0, 0, self._signature).write()}
         )
+        for node in new:
+            self._node(node).digest = b""
+            self.count("downlink", node, content)
+        return [each._replace(content=content) for each in new.values()]
 
-    def _model(self, key: str, record: ArrayRecord, before: dict[str, _Model]) -> _Model:
-        data = {name: array.data for name, array in record.items()}
-        if key not in self._latest or self._latest[key].data != data:
-            layout, version = Layout.of(record), before[key].version + 1 if key in before else 0
-            self._latest[key] = _Model(data, layout, layout.tensors(record) or {}, version)
-        return self._latest[key]
+    def read_probe(self, node: Hashable, content: RecordDict) -> None:
+        self.count("uplink", node, content)
+        if header := Header.of(content):
+            self._node(node).digest = header.extra
 
-    def _step(
-        self, copy: _Copy, model: _Model, record: ArrayRecord, header: Header, key: str
-    ) -> tuple[ArrayRecord, _Copy] | None:
-        """Return the record as a change to a node's copy, or None if it must go whole."""
-        layout, last, base = copy.model.layout, copy.model.tensors, copy.replica
-        if model.layout != layout:  # which of its arrays are coded stays as the node has it
-            model = replace(model, layout=layout, tensors=layout.tensors(record) or {})
-        if model.data == copy.model.data:
-            return layout.with_code(record, b""), _Copy(model, base)
-        if (change := difference(model.tensors or None, last)) is None:
-            return None
-        statistics = statistic_names(base)
-        change |= {name: model.tensors[name] - base[name] for name in statistics}
-        error = {name: last[name] - base[name] for name in base.keys() - statistics}
-        codec = self._codecs.down(header.versions)
-        code, sent = codec.encode(change, base, error, header.key("down", key))
-        return layout.with_code(record, code), _Copy(model, changed(base, sent))
+    # Requests.
 
-    def _unpacked(self, reply: Message, request: _Request) -> Message:
-        """A node's change is added to the strategy's own model, which its replica only nears."""
-        content, records = without_header(reply.content), array_records(reply.content)
-        requested = [key for key in array_records(request.message.content) if key in request.copies]
+    def pack(self, batch: Sequence[Outgoing], *, is_repeat: bool = False) -> list[RecordDict]:
+        """Return what is sent for each message. One with nothing to code keeps its own content."""
+        with self._timed():
+            contents = [each.content for each in batch]
+            for indices in [] if self._is_off else _one_for_each_node(batch):
+                packed = self._pack([batch[index] for index in indices])
+                for index, content in zip(indices, packed, strict=True):
+                    contents[index] = content
+        self._room = max(self._room, 2 * len(batch))
+        while len(self._open) > self._room:
+            self._open.popitem(last=False)
+        for each, content in zip(batch, contents, strict=True):
+            self.count("downlink", each.node, content)
+            self.traffic.uncompressed_bytes += 0 if is_repeat else weight_of(each.content)
+        return contents
+
+    def _pack(self, batch: Sequence[Outgoing]) -> list[RecordDict]:
+        nodes = [self._node(each.node) for each in batch]
+        records: defaultdict[str, dict[int, ArrayRecord]] = defaultdict(dict)
+        for each, node in zip(batch, nodes, strict=True):
+            for key, record in array_records(each.content).items():
+                records[key][node.number] = record
+        self._require_patterns_match(records)
+        hashes = any(node.digest for node in nodes)
+        placed = {k: self._lineages[k].place(own, hashes=hashes) for k, own in records.items()}
+        for key, own in placed.items():
+            if new := next((each for each in own.values() if each.is_new), None):
+                self._rate.note_aggregation(self._checks[key].is_mean(new.arrays))
+        for key, own in placed.items():
+            self._lineages[key].publish(own, self._rate.scale)
+        wholes: dict[Any, ArrayRecord] = {}
+        return [
+            self._request(
+                each, {k: p[n.number] for k, p in placed.items() if n.number in p}, wholes
+            )
+            for each, n in zip(batch, nodes, strict=True)
+        ]
+
+    def _require_patterns_match(self, records: dict[str, dict[int, ArrayRecord]]) -> None:
+        """A mistyped pattern would leave its arrays to the codec. Say so once."""
+        if records and self._unused_patterns:
+            names = {name for own in records.values() for record in own.values() for name in record}
+            for pattern in sorted(self._unused_patterns):
+                if not any(is_listed(name, [pattern]) for name in names):
+                    log.warning(
+                        "exact: no array is named %s; there is %s", pattern, min(names, default="")
+                    )
+            self._unused_patterns.clear()
+
+    def _request(
+        self, outgoing: Outgoing, placed: dict[str, Placed], wholes: dict[Any, ArrayRecord]
+    ) -> RecordDict:
+        node = self._node(outgoing.node)
+        if not placed:
+            node.latest = 0
+            return outgoing.content
+        flags = Flag.CAREFUL if self._rate.scale > 1 else Flag(0)
+        flags |= Flag.UNANSWERED if node.is_hoped else Flag(0)
+        header = Header(flags, self._session, next(self._serials), node.base, self._signature)
+        content, models = without_header(outgoing.content), {}
+        for key, (lineage, arrays, _) in placed.items():
+            downlink = lineage.downlink
+            content[key] = self._record(
+                node, placed[key], outgoing.content.array_records[key], wholes
+            )
+            models[key] = _Model(
+                lineage.number,
+                downlink.version,
+                lineage.layout,
+                downlink.format.spec,
+                arrays,
+                downlink.lane_of(node.number).replica,
+            )
+        if node.digest:
+            log.warning(
+                "node %s's initial_arrays are of no use, so it is sent the model", outgoing.node
+            )
+        content[OURS], node.latest, node.digest = header.write(), header.serial, b""
+        request = self._open[header.serial] = _Request(outgoing, header, models, node.receivers)
+        if not node.base:  # a whole model is too dear to send again for a lost reply
+            self._acknowledge(node, request, {})
+            node.is_hoped = True
+        return content
+
+    def _record(
+        self, node: _Node, placed: Placed, record: ArrayRecord, wholes: dict[Any, ArrayRecord]
+    ) -> ArrayRecord:
+        downlink, layout = placed.lineage.downlink, placed.lineage.layout
+        lane, parts = downlink.format.lane(node.number), write_types(placed.arrays, layout)
+        form, ledger = Form.CHANGE, downlink.lane_of(node.number).ledger
+        if (
+            node.digest
+            and node.digest == placed.lineage.first_digest
+            and ledger.since(0) is not None
+        ):
+            downlink.acknowledge(node.number, 0)
+            form, parts = Form.INITIAL, parts | {"lane": bytes([lane]), "digest": node.digest}
+            self._probes, node.digest = True, b""
+        if not downlink.needs_whole_model(node.number):
+            differences = downlink.payload_for(node.number)
+            del differences["base"]  # the header's serial stands for it
+            frame = write_frame(form, parts | differences, layout.coded)
+            if len(frame) < plain_size(downlink.target):
+                return layout.with_code(record, frame)
+        if (key := (placed.lineage, lane)) not in wholes:
+            replica = downlink.lane_of(node.number).replica
+            coded = write_mask(np.array([bool(dtype) for dtype in layout.dtypes.values()]))
+            parts |= downlink.opening(node.number) | {"lane": bytes([lane]), "coded": coded}
+            is_given = replica is placed.arrays
+            arrays = {
+                n: a if is_given or n not in replica else Array(replica[n])
+                for n, a in ((n, record[n]) for n in layout.dtypes)
+            }
+            wholes[key] = ArrayRecord({**arrays, OURS: code_array(write_frame(Form.WHOLE, parts))})
+        return wholes[key]
+
+    def _acknowledge(self, node: _Node, request: _Request, receivers: dict[str, Any]) -> None:
+        node.base, node.is_hoped, node.receivers = request.header.serial, False, receivers
+        for key, model in request.models.items():
+            self._lineages[key].acknowledge(node.number, model.lineage, model.version)
+
+    def _forget(self, node: _Node) -> None:
+        node.base, node.is_hoped, node.receivers = 0, False, {}
+        for lineages in self._lineages.values():
+            lineages.forget(node.number)
+
+    # Replies.
+
+    @staticmethod
+    def require_compatible(reason: str) -> None:
+        """Raise an InputError if a node's error says that the two sides can never agree."""
+        if OTHER_CODEC in reason:
+            raise InputError(OTHER_CODEC)
+        if "another version of fl-lightning" in reason:  # release 0.2.0 says that too
+            raise InputError(OTHER_VERSION)
+
+    def note_failure(self, sender: Hashable, reason: str) -> None:
+        """Take in an error that came in place of a reply."""
+        self.require_compatible(reason)
+        if (node := self._node(sender)).is_hoped:
+            self._forget(node)
+
+    def unpack(self, sender: Hashable, kind: str, content: RecordDict) -> RecordDict:
+        """Return a reply as its app gave it. Raises StaleError, or WireError if it is of no use."""
+        self.count("uplink", sender, content)
+        node = self._node(sender)
+        if (header := Header.of(content)) is None:
+            if (awaited := self._open.get(node.latest)) and awaited.outgoing.kind == kind:
+                raise InputError(f"node {sender} does not compress: add CompressionMod to its mods")
+        else:
+            self.traffic.coding_seconds += header.seconds
+            with self._timed():
+                content = self._unpack(node, header, content)
+        self.traffic.uncompressed_bytes += weight_of(content)
+        return content
+
+    def _unpack(self, node: _Node, header: Header, content: RecordDict) -> RecordDict:
+        request = self._open.pop(header.serial, None) if header.session == self._session else None
+        if request is None:
+            raise WireError("it answers a request that has been answered or given up on")
+        is_latest = header.serial == node.latest
+        if Flag.STALE in header.flags:
+            if not is_latest:
+                raise WireError("it answers a request that a later one has replaced")
+            self._forget(node)
+            raise StaleError(request.outgoing)
+        if Flag.SECURE in header.flags and not self._is_off:
+            log.warning("the nodes use secure aggregation, so nothing is compressed")
+            self._is_off = True
+        if Flag.CAREFUL in header.flags:
+            self._rate.note_volatile()
+        content, records, receivers = (
+            without_header(content),
+            array_records(content),
+            dict(request.receivers),
+        )
+        sent = array_records(request.outgoing.content)
         for key, record in records.items():
-            if OURS in record:
-                copy = request.copies[str(answered_key(key, list(records), requested))]
-                try:
-                    code, base = record[OURS].data, copy.replica
-                    change = self._codecs.up.decode(code, base, request.header.key("up", key))
-                except WireError as error:
-                    return _failed(reply, f"its reply is damaged: {error}")
-                start = copy.model.tensors | {name: base[name] for name in statistic_names(base)}
-                content[key] = copy.model.layout.restored(record, changed(start, change))
-        self._held[reply.metadata.src_node_id] = request.header.serial, request.copies
-        return make_message(reply.metadata, content)
+            if (answered := answered_key(key, list(records), list(request.models))) is None:
+                continue
+            if (frame := code_of(record)) is not None:
+                model, seed = request.models[answered], request.header.key(key)
+                arrays, receivers[key] = self._decoded(frame, model, receivers.get(key), seed)
+                content[key] = record = model.layout.restored(record, arrays)
+                self._checks[answered].add(arrays, model.given, _numbers(content))
+                self._rate.note_reply(len(frame), arrays)
+            if Flag.CLIPPED in header.flags:
+                content[key] = clipped(record, sent[answered], *struct.unpack("<d", header.extra))
+        if is_latest:
+            self._acknowledge(node, request, receivers)
+        return content
+
+    def _decoded(self, frame: bytes, model: _Model, state: Any, key: int) -> tuple[Arrays, Any]:
+        """A node's change is added to the strategy's own model, which its replica only nears."""
+        payload = read_frame(frame, model.layout.coded)
+        if payload.keys() <= {"types"}:  # the node gave back what it was given
+            return with_types(model.given, payload, model.layout), state
+        parameters = set(model.spec.names(Role.PARAMETER))
+        uplink = self._options.uplink(model.spec)
+        update, state = uplink.decode(payload, model.replica, state, key, parameters)
+        arrays = {
+            n: moved(x, update[n]) if n in parameters else update[n] for n, x in model.given.items()
+        }
+        arrays = apply_repairs(arrays, model.replica, payload, uplink.coded.shapes)
+        return with_types(arrays, payload, model.layout), state
 
 
-def _carries_a_model(message: Message) -> bool:
-    category = message.metadata.message_type.partition(".")[0]
-    return category in _CARRY_MODELS and bool(array_records(message.content))
+def _one_for_each_node(batch: Sequence[Outgoing]) -> list[list[int]]:
+    """Deal the messages' indices out into as few lists as keep each node to one in each."""
+    lists: defaultdict[int, list[int]] = defaultdict(list)
+    counts: defaultdict[Hashable, itertools.count[int]] = defaultdict(itertools.count)
+    for index, each in enumerate(batch):
+        lists[next(counts[each.node])].append(index)
+    return list(lists.values())
 
 
-def _failed(reply: Message, reason: str) -> Message:
-    return make_message(reply.metadata, error=Error(ErrorCode.MOD_FAILED_PRECONDITION, reason))
+def _numbers(content: RecordDict) -> dict[str, float]:
+    metrics = (item for record in content.metric_records.values() for item in record.items())
+    return {name: value for name, value in metrics if isinstance(value, int | float)}

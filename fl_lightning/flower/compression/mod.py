@@ -1,114 +1,108 @@
-"""The client's side."""
+"""The client's line of the two that compress an app."""
 
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 
+from fl_lightning.codecs.backend import Arrays
 from fl_lightning.errors import InputError
-from fl_lightning.flower.compression.codecs import Codecs
-from fl_lightning.flower.compression.records import (
-    OURS,
-    Header,
-    Layout,
-    answered_key,
-    array_records,
-    difference,
-    without_header,
-)
-from fl_lightning.wire.messages import raw_array
-from fl_lightning.wire.thrift import changed, new_error
-from fl_lightning.wire.trees import dump_tree, load_tree
+from fl_lightning.flower.compression import legacy_records
+from fl_lightning.flower.compression.header import OTHER_CODEC, Flag, Header
+from fl_lightning.flower.compression.node import MissingBaseError, Turn
+from fl_lightning.flower.compression.options import Options
+from fl_lightning.flower.compression.records import OURS, Layout, array_records
 
 log = logging.getLogger(__name__)
 
-LEGACY = (
-    "this app is on Flower's legacy API (client_fn, NumPyClient, flwr.server.strategy), and "
-    "fl-lightning compresses only the Message API's: use @app.train() and flwr.serverapp.strategy"
-)
-_LEGACY_RECORDS = ("fitins.", "evaluateins.", "getparametersins.", "getpropertiesins.")
-
-Held = dict[str, dict[str, Any]]
-"""For each record's key: its layout's `dtypes`, the `replica`, and the uplink's `error`."""
+Answer = Callable[[Message, Context], Message]
 
 
 class CompressionMod:
     """A Flower client mod that decodes what `CompressedStrategy` sends, and encodes the replies.
 
+    Put it before every other mod. It serves the Message API and the legacy one alike.
+
     Args:
-        codec: A method's name, or a `Codec` as a class or an instance. The same as the server's.
-        settings: The codec's, such as ``bits=1.0``.
+        codec: A codec's name, ``file.py:object``, or a `Codec` or `ModelCodec` as a class or an
+            instance. The same as the server's.
+        initial_arrays: A function that returns the first model, as an `ArrayRecord` or a list of
+            arrays. If that is the server's, it does not travel.
+        exact: Names of arrays that travel as they are, in which ``*`` stands for any text. The same
+            as the server's.
+        settings: The codec's, such as ``bits=1.0``, and the uplink's ``feedback``.
+
+    Example:
+        app = ClientApp(mods=[fl_lightning.CompressionMod()])
     """
 
-    def __init__(self, codec: Any = "thrift", **settings: Any) -> None:
-        self._codecs = Codecs.named(codec, settings)
+    def __init__(
+        self,
+        codec: Any = "thrift",
+        *,
+        initial_arrays: Callable[[], Any] | None = None,
+        exact: Iterable[str] = (),
+        **settings: Any,
+    ) -> None:
+        if not (initial_arrays is None or callable(initial_arrays)):
+            raise InputError("initial_arrays must be a function that returns the first ArrayRecord")
+        self._options, self._initial_arrays = Options.parse(codec, settings, exact), initial_arrays
+        self._signature = self._options.signature
 
-    def __call__(
-        self, message: Message, context: Context, answer: Callable[[Message, Context], Message]
-    ) -> Message:
-        if any(key.startswith(_LEGACY_RECORDS) for key in message.content):
-            raise InputError(LEGACY)
+    def __call__(self, message: Message, context: Context, answer: Answer) -> Message:
+        if (kind := legacy_records.kind_of(message.content)) is None:
+            return self._respond(message, context, answer)
+        return legacy_records.respond(kind, message, context, answer, self._respond)
+
+    def _respond(self, message: Message, context: Context, answer: Answer) -> Message:
+        began = time.perf_counter()
         if (header := Header.of(message.content)) is None:
-            if message.metadata.message_type == MessageType.TRAIN and array_records(
-                message.content
-            ):
-                log.warning("not compressing: the server's strategy is no CompressedStrategy")
+            self._warn_if_uncompressed(message)
             return answer(message, context)
-        if header.signature != self._codecs.signature:
-            raise InputError("CompressionMod and CompressedStrategy were given different codecs")
+        if header.signature != self._signature:
+            raise InputError(OTHER_CODEC)
+        first_model = self._first_model if self._initial_arrays else None
+        if Flag.PROBE in header.flags:
+            digest = Layout.digest(*first_model()) if first_model else b""
+            return _bare_reply(message, replace(header, extra=digest))
+        try:
+            turn = Turn(self._options, header, context)
+            message.content = turn.decoded(message.content, first_model)
+        except MissingBaseError:
+            return _bare_reply(message, replace(header, flags=Flag.STALE))
+        seconds = time.perf_counter() - began
 
-        serial, held = _recall(context) if header.base else (0, {})
-        if serial != header.base:
-            return Message(RecordDict({OURS: header.write()}), reply_to=message)
-        message.content = self._decoded(message.content, header, held)
-        requested = [key for key in array_records(message.content) if key in held]
         reply = answer(message, context)
         if reply.has_content():
-            reply.content = self._encoded(reply.content, header, held, requested)
-            memory = raw_array(dump_tree([header.serial, held]))
-            context.state[OURS] = ArrayRecord({OURS: memory})
+            began = time.perf_counter()
+            reply.content, header = turn.encoded(reply.content)
+            seconds += time.perf_counter() - began
+            reply.content[OURS] = replace(header, seconds=seconds).write()
         return reply
 
-    def _decoded(self, content: RecordDict, header: Header, held: Held) -> RecordDict:
-        content = without_header(content)
-        for key, record in array_records(content).items():
-            if OURS in record:
-                own = held[key]
-                if code := record[OURS].data:
-                    codec, base = self._codecs.down(header.versions), own["replica"]
-                    own["replica"] = changed(
-                        base, codec.decode(code, base, header.key("down", key))
-                    )
-                content[key] = Layout(own["dtypes"]).restored(record, own["replica"])
-            elif replica := (layout := Layout.of(record)).tensors(record):
-                held[key] = {"dtypes": layout.dtypes, "replica": replica, "error": {}}
-            else:
-                held.pop(key, None)
-        return content
+    def _first_model(self) -> tuple[Layout, Arrays]:
+        assert self._initial_arrays
+        record = self._initial_arrays()
+        if not isinstance(record, ArrayRecord):
+            is_list = isinstance(record, list | tuple)
+            record = ArrayRecord([np.asarray(each) for each in record] if is_list else record)
+        layout = Layout.of(record, self._options.exact)
+        return layout, layout.read(record) or {}
 
-    def _encoded(
-        self, content: RecordDict, header: Header, held: Held, requested: list[str]
-    ) -> RecordDict:
-        content, records = without_header(content), array_records(content)
-        for key, record in records.items():
-            if (answered := answered_key(key, list(records), requested)) is None:
-                continue
-            own = held[answered]
-            layout, base = Layout(own["dtypes"]), own["replica"]
-            if change := difference(layout.tensors(record), base):
-                code, sent = self._codecs.up.encode(
-                    change, base, own["error"], header.key("up", key)
-                )
-                own["error"] = new_error(own["error"], change, sent)
-                content[key] = layout.with_code(record, code)
-        content[OURS] = replace(header, base=0).write()
-        return content
+    def _warn_if_uncompressed(self, message: Message) -> None:
+        if message.metadata.message_type != MessageType.TRAIN or self._options.name == "float32":
+            return
+        records = array_records(message.content).values()
+        if any(Layout.of(record, self._options.exact).coded for record in records):
+            log.warning(
+                "not compressing: the server's strategy is no CompressedStrategy, or the nodes use "
+                "secure aggregation"
+            )
 
 
-def _recall(context: Context) -> tuple[int, Held]:
-    if OURS not in context.state:
-        return 0, {}
-    serial, held = load_tree(cast(ArrayRecord, context.state[OURS])[OURS].data)
-    return serial, held
+def _bare_reply(request: Message, header: Header) -> Message:
+    return Message(RecordDict({OURS: header.write()}), reply_to=request)

@@ -1,53 +1,30 @@
-"""An app's records on the wire: which arrays are coded, the header, and what it all weighs.
+"""An app's records: which of their arrays are coded, and what they weigh."""
 
-A coded `ArrayRecord` keeps its key and its exact arrays. One more array holds the code of the rest.
-"""
-
+import hashlib
 import math
-import struct
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Self
 
 import numpy as np
-import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, RecordDict
 
-from fl_lightning.seeding import Draw
+from fl_lightning.codecs.backend import Arrays
+from fl_lightning.codecs.payload import WireError
+from fl_lightning.codecs.spec import MEAN, VARIANCE
 from fl_lightning.wire.flower_private import SType
-from fl_lightning.wire.messages import raw_array
-from fl_lightning.wire.payload import Tensors, WireError
 
 OURS = "fl-lightning"
 """Names the header in a message, the code in a record, and what the mod keeps in a `Context`."""
-_FEWEST_CODED = 17
-_FLOATS = ("float16", "float32", "float64")
-_HEADER = struct.Struct("<4I")
-
-
-@dataclass(frozen=True)
-class Header:
-    serial: int
-    """Numbers a request, from 1, and what its node holds after answering it."""
-    base: int = 0
-    """The serial that a request builds on, if any. In a reply: that the node does not hold."""
-    versions: int = 1
-    """How many models the node has missed, and one."""
-    signature: int = 0
-
-    def key(self, purpose: str, record: str) -> int:
-        return Draw(self.serial, f"{purpose}/{record}").key
-
-    def write(self) -> ConfigRecord:
-        return ConfigRecord({"": _HEADER.pack(*astuple(self))})
-
-    @classmethod
-    def of(cls, content: RecordDict) -> Self | None:
-        if OURS not in content:
-            return None
-        data = content[OURS].get("")
-        if not isinstance(data, bytes) or len(data) != _HEADER.size:
-            raise WireError("the header is damaged, or from another version of fl-lightning")
-        return cls(*_HEADER.unpack(data))
+FLOATS = ("float16", "float32", "float64")
+_CODE_TYPE = "fl-lightning code; compress outermost"
+"""Flower quotes this if a wrapper or a mod outside ours tries to read the code as an array."""
+_FEWEST_IN_AN_ARRAY = 17
+"""Fewer values may be counts or hyperparameters, unless their name is that of a layer's."""
+_OF_A_LAYER = (".weight", ".bias", MEAN, VARIANCE)
+_FEWEST_IN_A_RECORD = 64
+"""With fewer, the headers would outweigh the saving."""
 
 
 @dataclass(frozen=True)
@@ -57,42 +34,80 @@ class Layout:
     dtypes: dict[str, str | None]
 
     @classmethod
-    def of(cls, record: ArrayRecord) -> Self:
-        return cls({name: a.dtype if _is_coded(name, a) else None for name, a in record.items()})
+    def of(cls, record: ArrayRecord, exact: Sequence[str]) -> Self:
+        coded = {
+            name: array
+            for name, array in record.items()
+            if not is_listed(name, exact) and _is_worth_coding(name, array)
+        }
+        if sum(math.prod(array.shape) for array in coded.values()) < _FEWEST_IN_A_RECORD:
+            coded = {}
+        return cls({name: a.dtype if name in coded else None for name, a in record.items()})
 
-    def tensors(self, record: ArrayRecord) -> Tensors | None:
-        """Return the arrays to code as float32, or None if the record does not suit this layout."""
-        coded = [name for name, dtype in self.dtypes.items() if dtype]
-        if record.keys() != self.dtypes.keys() or not all(_is_float(record[n]) for n in coded):
+    @property
+    def coded(self) -> list[str]:
+        return [name for name, dtype in self.dtypes.items() if dtype]
+
+    def read(self, record: ArrayRecord, like: Arrays | None = None) -> Arrays | None:
+        """Return the arrays to code, or None if they do not suit this layout and those shapes."""
+        if record.keys() != self.dtypes.keys() or not all(is_float(record[n]) for n in self.coded):
             return None
-        tensors = {name: torch.from_numpy(record[name].numpy()).float() for name in coded}
-        return tensors if all(tensor.isfinite().all() for tensor in tensors.values()) else None
+        arrays = {name: record[name].numpy() for name in self.coded}
+        for name, values in arrays.items():
+            # Half precision is too coarse to follow an array that has become more precise.
+            has_widened = self.dtypes[name] == "float16" != values.dtype.name
+            if has_widened or values.shape != (like or arrays)[name].shape:
+                return None
+        return arrays if all(np.isfinite(x).all() for x in self.cast(arrays).values()) else None
+
+    def cast(self, arrays: Arrays) -> Arrays:
+        """Return the arrays in the types that they had at first, which both sides' copies keep."""
+        with np.errstate(over="ignore"):
+            return {n: x.astype(self.dtypes[n], copy=False) for n, x in arrays.items()}
 
     def with_code(self, record: ArrayRecord, code: bytes) -> ArrayRecord:
+        """Return the exact arrays in order, and after them the code of the rest."""
         exact = {name: record[name] for name, dtype in self.dtypes.items() if not dtype}
-        return ArrayRecord({**exact, OURS: raw_array(code)})
+        return ArrayRecord({**exact, OURS: code_array(code)})
 
-    def restored(self, coded: ArrayRecord, tensors: Tensors) -> ArrayRecord:
-        """Undo `with_code`, given what the code came to."""
+    def restored(self, coded: ArrayRecord, arrays: Arrays) -> ArrayRecord:
+        """Undo `with_code`, given what the code came to. It goes by order, as legacy apps need."""
+        exact = list(coded.values())[:-1]
+        if len(exact) + len(arrays) != len(self.dtypes):
+            raise WireError("a record has gained or lost arrays on its way")
         return ArrayRecord(
-            {
-                name: Array(tensors[name].numpy().astype(dtype)) if dtype else coded[name]
-                for name, dtype in self.dtypes.items()
-            }
+            {n: Array(arrays[n]) if dtype else exact.pop(0) for n, dtype in self.dtypes.items()}
         )
 
+    def digest(self, arrays: Arrays) -> bytes:
+        """Return a hash of this layout and its coded arrays."""
+        shapes = [values.shape for values in arrays.values()]
+        digest = hashlib.sha256(repr((self.dtypes, shapes)).encode())
+        for values in arrays.values():
+            digest.update(np.ascontiguousarray(values).data)
+        return digest.digest()[:16]
 
-def _is_float(array: Array) -> bool:
-    return array.stype == SType.NUMPY and array.dtype in _FLOATS
+
+def is_listed(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _is_coded(name: str, array: Array) -> bool:
-    if not _is_float(array) or math.prod(array.shape) < _FEWEST_CODED:
-        return False
-    values = array.numpy()
-    # In a plain list of arrays a variance goes by no name, and noise must not make it negative.
-    may_be_variance = name.isdecimal() and values.ndim == 1 and values.min() > 0
-    return bool(np.isfinite(values).all() and not may_be_variance)
+def is_float(array: Array) -> bool:
+    return array.stype == SType.NUMPY and array.dtype in FLOATS
+
+
+def _is_worth_coding(name: str, array: Array) -> bool:
+    fewest = 1 if name.endswith(_OF_A_LAYER) and array.shape else _FEWEST_IN_AN_ARRAY
+    is_large = is_float(array) and math.prod(array.shape) >= fewest
+    return is_large and bool(np.isfinite(array.numpy()).all())
+
+
+def code_array(code: bytes) -> Array:
+    return Array("uint8", (len(code),), _CODE_TYPE, code)
+
+
+def code_of(record: ArrayRecord) -> bytes | None:
+    return record[OURS].data if OURS in record else None
 
 
 def array_records(content: RecordDict) -> dict[str, ArrayRecord]:
@@ -103,37 +118,42 @@ def without_header(content: RecordDict) -> RecordDict:
     return RecordDict({key: record for key, record in content.items() if key != OURS})
 
 
-def difference(after: Tensors | None, before: Tensors) -> Tensors | None:
-    """Return the change, or None if `after` is another thing altogether, such as a gradient."""
-    if after is None or any(after[name].shape != before[name].shape for name in before):
-        return None
-    change = {name: after[name] - before[name] for name in before}
-    return change if _energy(change) <= _energy(after) else None
+def energy(arrays: Iterable[np.ndarray]) -> float:
+    """Return the sum of all squares."""
+    flat = (values.reshape(-1) for values in arrays)
+    return sum(float(np.einsum("i,i", values, values, dtype=np.float64)) for values in flat)
 
 
-def _energy(tensors: Tensors) -> float:
-    return sum(float(tensor.square().sum()) for tensor in tensors.values())
+def change_energy(after: Mapping[str, np.ndarray], before: Mapping[str, np.ndarray]) -> float:
+    return energy(
+        np.subtract(x, before[n], dtype=np.result_type(x, "f4")) for n, x in after.items()
+    )
 
 
-def answered_key(key: str, replied: list[str], requested: list[str]) -> str | None:
+def is_version_of(after: Arrays, before: Arrays) -> bool:
+    """Something nearer to zero than to the model, such as a gradient, is another thing."""
+    return change_energy(after, before) <= energy(after.values())
+
+
+def are_equal(first: Arrays, second: Arrays) -> bool:
+    return all(np.array_equal(values, second[name]) for name, values in first.items())
+
+
+def answered_key(key: str, replied: Sequence[str], requested: Sequence[str]) -> str | None:
     """Return the key of the request's record that a reply's record is a new version of."""
     if key in requested:
         return key
     return requested[0] if len(replied) == len(requested) == 1 else None
 
 
-def weight_of(message: Message) -> int:
+def weight_of(content: RecordDict) -> int:
     """Return the bytes of a message's values. Arrays' names and shapes are left out."""
-    if not message.has_content():
-        return 0
-    arrays = [
-        array for record in array_records(message.content).values() for array in record.values()
-    ]
-    others = (r for r in message.content.values() if not isinstance(r, ArrayRecord))
+    arrays = [array for record in array_records(content).values() for array in record.values()]
+    others = (record for record in content.values() if not isinstance(record, ArrayRecord))
     return sum(map(_weight, arrays)) + sum(record.count_bytes() for record in others)
 
 
 def _weight(array: Array) -> int:
     if array.stype != SType.NUMPY:
         return len(array.data)
-    return len(array.data) - array.data.index(b"\n", 10) - 1  # NumPy's header ends a line
+    return len(array.data) - array.data.find(b"\n", 10) - 1  # NumPy's header ends a line

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Self
 
+from fl_lightning.codecs.payload import Payload, part
 from fl_lightning.data.examples import Task
-from fl_lightning.wire.payload import Payload, part
 
 RESTARTED = "this node has restarted, and must be sent the job description again"
 

@@ -15,7 +15,7 @@ from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian, Strategy
 from torch import nn
 
 from fl_lightning import CompressedStrategy, CompressionMod, InputError
-from fl_lightning.wire.codecs import FixedWidth
+from fl_lightning.codecs.quantizers import FixedWidth
 from fl_lightning.wire.flower_private import act_as_server
 from fl_lightning.wire.grids import BaseGrid
 from tests.own.things import points

@@ -1,0 +1,139 @@
+"""The arguments that the mod and the wrapper share, checked and turned into codecs."""
+
+import inspect
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self, cast
+
+from pydantic import ValidationError
+
+from fl_lightning.codecs.compose import build_stage, with_feedback
+from fl_lightning.codecs.guards import Rescaled, StillRows
+from fl_lightning.codecs.spec import ModelSpec
+from fl_lightning.codecs.stage import Stage
+from fl_lightning.errors import InputError
+from fl_lightning.plugins.construction import construct
+from fl_lightning.plugins.loading import resolve
+from fl_lightning.plugins.references import is_reference
+from fl_lightning.settings.custom_methods import require_codec
+from fl_lightning.settings.fields import ConflictError, first_problem, match_name
+from fl_lightning.settings.pipeline import CODECS, CodecSettings, Coding, table_class
+from fl_lightning.wire.replica import DownlinkFormat
+from fl_lightning.wire.uplink import Uplink
+
+CAREFUL_BITS = 2.6
+"""Thrift's rate where one update must be good by itself. Its noise is then a fifth of its norm."""
+_THRIFT_LANES = 5
+_FIXED_RANGE = ("thrift", "float16")
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str
+    uplink_coding: Coding
+    downlink_coding: Coding
+    exact: tuple[str, ...]
+    careful_scale: float
+    """What the rate is multiplied by where it needs raising. It is 1 if the user has fixed it."""
+
+    @classmethod
+    def parse(cls, codec: Any, settings: Mapping[str, Any], exact: Any) -> Self:
+        name, own, settings = *_named(codec), dict(settings)
+        taken = inspect.signature(own).parameters if inspect.isclass(own) else {}
+        if "exact" in taken and exact != ():  # a user's codec had that setting before we did
+            settings["exact"], exact = exact, ()
+        if own is not None:
+            ours = {
+                k: settings.pop(k)
+                for k in ("feedback", "statistics")
+                if k in settings.keys() - taken
+            }
+            if settings and not inspect.isclass(own):
+                raise _not_a_codec(codec)
+            own, settings = own(**settings) if inspect.isclass(own) else own, ours
+        table = _checked(name, {"feedback": "ef", **settings}, own)
+        uplink = table.coding("uplink", own)
+        lanes = _THRIFT_LANES if name == "thrift" else 1
+        adapts = name == "thrift" and "bits" not in settings
+        return cls(
+            name,
+            uplink,
+            replace(uplink, direction="downlink", feedback="ef", lanes=lanes),
+            _patterns(exact),
+            CAREFUL_BITS / uplink.settings["bits"] if adapts else 1,
+        )
+
+    def uplink(self, spec: ModelSpec) -> Uplink:
+        stage = self._guarded(self.uplink_coding)
+        return Uplink(with_feedback(stage, self.uplink_coding.feedback), spec)
+
+    def downlink_format(self, spec: ModelSpec, nodes: int = _THRIFT_LANES) -> DownlinkFormat:
+        lanes = min(self.downlink_coding.lanes, nodes)
+        return DownlinkFormat(self._guarded(self.downlink_coding), spec, seed=0, lanes=lanes)
+
+    def _guarded(self, coding: Coding) -> Stage:
+        stage = build_stage(coding)
+        return StillRows(Rescaled(stage) if self.name in _FIXED_RANGE else stage)
+
+    @property
+    def signature(self) -> int:
+        """The same on both sides if they were given the same arguments."""
+        coding = self.uplink_coding
+        codec = construct(coding.codec, coding.settings)
+        plain = sorted(
+            (name, value if isinstance(value, str) else float(value))
+            for name, value in getattr(codec, "__dict__", {}).items()
+            if isinstance(value, int | float | str)
+        )
+        facts = type(codec).__name__, plain, coding.feedback, coding.codes_statistics, self.exact
+        return zlib.crc32(repr(facts).encode())
+
+
+def _named(codec: Any) -> tuple[str, Any]:
+    """Return the name of one of our codecs, or else an empty one and the user's object."""
+    if isinstance(codec, str) and not is_reference(codec):
+        if name := match_name(codec, CODECS):
+            return name, None
+        raise InputError(f"there is no codec {codec!r}; there are {', '.join(CODECS)}")
+    try:
+        own = resolve(codec, Path())[1]
+    except ValueError as error:
+        raise InputError(f"codec = {codec}: {error}") from None
+    try:
+        require_codec(own)
+    except ValueError:
+        raise _not_a_codec(codec) from None
+    return "", own
+
+
+def _not_a_codec(codec: Any) -> InputError:
+    return InputError(
+        f"the codec must be one of {', '.join(CODECS)} or a Codec or ModelCodec class, with its "
+        f"settings, or else an instance of one; not {codec!r}"
+    )
+
+
+def _checked(name: str, settings: Mapping[str, Any], own: Any) -> CodecSettings:
+    cls = cast(type[CodecSettings], table_class("uplink", name)) if own is None else CodecSettings
+    known = [key for key in cls.model_fields if key != "codec"]
+    if unknown := [key for key in settings if key not in known]:
+        raise InputError(f"{name} has no setting {unknown[0]} here; it takes {', '.join(known)}")
+    try:
+        return cls(codec=name, **settings).resolved("uplink")
+    except ValidationError as error:
+        key, problem = first_problem(error)
+    except ConflictError as conflict:
+        key, problem = conflict.key.partition(".")[2], conflict.problem
+    raise InputError(f"{key} = {settings[key]!r}: {problem}")
+
+
+def _patterns(exact: Any) -> tuple[str, ...]:
+    is_several = isinstance(exact, Iterable) and not isinstance(exact, str)
+    patterns = list(exact) if is_several else [] if exact is None else [exact]
+    if not all(isinstance(pattern, str | int) for pattern in patterns):
+        raise InputError(
+            f"exact = {exact!r}: must list arrays' names, in which * stands for any text"
+        )
+    return tuple(sorted(map(str, patterns)))

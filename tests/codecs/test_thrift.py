@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from fl_lightning.codecs.payload import WireError
+from fl_lightning.codecs.thrift import ThriftCodec, changed, new_error
+
+CODEC = ThriftCodec(0.3)
+BASE = {
+    "weight": torch.zeros(20, 30),
+    "norm.running_mean": torch.tensor([0.0, 5.0, 0.0, 1.0]),
+    "norm.running_var": torch.tensor([1.0, 1e4, 1e-4, 0.0]),
+    "norm.num_batches_tracked": torch.tensor(7),
+}
+CHANGE = {
+    "weight": torch.linspace(-1, 2, 600).view(20, 30),
+    "norm.running_mean": torch.tensor([0.3, -200.0, 0.004, 0.0]),
+    "norm.running_var": torch.tensor([-1.0, 3e4, 1e-4, 0.0]),
+    "norm.num_batches_tracked": torch.tensor(25),
+}
+
+
+@pytest.mark.parametrize("entropy", [False, True])
+def test_statistics_keep_their_relative_precision_and_counters_are_exact(entropy):
+    codec, true = ThriftCodec(1, entropy=entropy), changed(BASE, CHANGE)
+    for key in range(20):
+        model = changed(BASE, codec.decode(codec.encode(CHANGE, BASE, {}, key)[0], BASE, key))
+        means, variances = model["norm.running_mean"], model["norm.running_var"]
+        deviations = BASE["norm.running_var"].sqrt()
+        assert ((means - true["norm.running_mean"]).abs() <= deviations / 15).all()
+        torch.testing.assert_close(variances, true["norm.running_var"], rtol=0.14, atol=3e-6)
+        assert (variances >= 0).all()
+        assert torch.equal(model["norm.num_batches_tracked"], torch.tensor(32))
+
+
+@pytest.mark.parametrize("bits", [0.1, 0.3, 1])
+def test_a_steady_change_is_never_late_and_its_noise_does_not_add_up(bits):
+    change = {"weight": torch.ones(300, 2), "faint": torch.full((300, 2), 0.01)}
+    base, codec = {name: torch.zeros(300, 2) for name in change}, ThriftCodec(bits)
+    model, error, errors = base, {}, []
+    for key in range(120):
+        data, decoded = codec.encode(change, base, error, key)
+        error = new_error(error, change, decoded)
+        model = changed(model, codec.decode(data, base, key))
+        errors.append(torch.cat([key + 1 - model["weight"], model["faint"] - 0.01 * (key + 1)]))
+    torch.testing.assert_close(error["weight"], errors[-1][:300], atol=1e-3, rtol=0)
+    errors = torch.stack(errors)
+    # Plain error feedback would be 1/a − 1 rounds late: 2.3 at 0.3 bits.
+    assert abs(errors[30:, :300].mean()) < 0.1 / bits
+    # Unbiased noise that is never taken back would double from round 60 to 120.
+    assert errors[100:].square().mean() < 1.3 * errors[40:60].square().mean()
+
+
+def test_every_cut_flipped_bit_or_added_byte_is_an_error(damaged):
+    for data in damaged(CODEC.encode(CHANGE, BASE, {}, 1)[0]):
+        with pytest.raises(WireError, match="damaged"):
+            CODEC.decode(data, BASE, 1)
+
+
+@pytest.mark.parametrize(
+    ("codec", "base", "key"),
+    [(CODEC, BASE, 2), (ThriftCodec(0.29), BASE, 1), (CODEC, BASE | {"weight": torch.zeros(9)}, 1)],
+)
+def test_a_message_for_another_round_rate_or_model_is_an_error(codec, base, key):
+    with pytest.raises(WireError, match="not for this model"):
+        codec.decode(CODEC.encode(CHANGE, BASE, {}, 1)[0], base, key)
