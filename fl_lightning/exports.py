@@ -1,4 +1,4 @@
-"""The public names that need torch. `fl_lightning` loads each when it is first asked for."""
+"""The public names. `fl_lightning` loads each when it is first asked for."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,12 +6,17 @@ from fl_lightning.plugins.loading import import_object
 
 if TYPE_CHECKING:
     from clients.custom import CustomClient as Client
+    from fl_lightning.api import resume, run
     from fl_lightning.codecs.base import Codec, ModelCodec
     from fl_lightning.codecs.packing import pack
     from fl_lightning.codecs.payload import read_plain, write_plain
     from fl_lightning.codecs.torch_backend import unpack
+    from fl_lightning.errors import InputError, RunError
     from fl_lightning.flower.compression.mod import CompressionMod
     from fl_lightning.flower.compression.strategy import CompressedStrategy
+    from fl_lightning.runs.result import Result
+    from fl_lightning.settings.method_settings import MethodSettings
+    from fl_lightning.settings.methods import Method
     from strategies.averaging import average_replies
     from strategies.base import FederatedStrategy as Strategy
 
@@ -20,11 +25,18 @@ __all__ = [
     "Codec",
     "CompressedStrategy",
     "CompressionMod",
+    "InputError",
+    "Method",
+    "MethodSettings",
     "ModelCodec",
+    "Result",
+    "RunError",
     "Strategy",
     "average_replies",
     "pack",
     "read_plain",
+    "resume",
+    "run",
     "unpack",
     "write_plain",
 ]
@@ -34,11 +46,18 @@ _HOMES = {
     "Codec": "codecs.base:Codec",
     "CompressedStrategy": "flower.compression.strategy:CompressedStrategy",
     "CompressionMod": "flower.compression.mod:CompressionMod",
+    "InputError": "errors:InputError",
+    "Method": "settings.methods:Method",
+    "MethodSettings": "settings.method_settings:MethodSettings",
     "ModelCodec": "codecs.base:ModelCodec",
+    "Result": "runs.result:Result",
+    "RunError": "errors:RunError",
     "Strategy": "strategies.base:FederatedStrategy",
     "average_replies": "strategies.averaging:average_replies",
     "pack": "codecs.packing:pack",
     "read_plain": "codecs.payload:read_plain",
+    "resume": "api:resume",
+    "run": "api:run",
     "unpack": "codecs.torch_backend:unpack",
     "write_plain": "codecs.payload:write_plain",
 }

@@ -13,19 +13,11 @@ from pathlib import Path
 import psutil
 
 from fl_lightning.errors import InputError
+from fl_lightning.units import format_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OWN_CONTROL_GROUPS = Path("/proc/self/cgroup")
 _CONTROL_GROUP_ROOT = Path("/sys/fs/cgroup")
-
-
-def format_bytes(count: float) -> str:
-    """Return a size in decimal units, such as ``1.36 MB``."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.2f} TB"
 
 
 def has_ray() -> bool:

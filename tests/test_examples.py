@@ -30,6 +30,16 @@ def test_the_new_codec_is_short_and_sends_two_bits_a_value():
     assert result.accuracy > 0.5
 
 
+def test_the_stateful_codec_sends_its_share_both_ways_and_learns():
+    codec = f"{EXAMPLES}/stateful_codec.py:TakeTurns"
+    job = {"uplink.codec": codec, "uplink.feedback": "ef", "downlink.codec": codec}
+    job |= {"method.name": "fedavg", "uplink.turns": 2, "downlink.turns": 2}
+    result = small_run(job | {"data.train_size": 400, "train.rounds": 6})
+    weights, biases = 36 + 4 + 288 + 8 + 320, 4 + 8 + 10
+    assert result.summary["bytes_by_kind"]["uplink"]["codes"] == 6 * 3 * (weights + 2 * biases)
+    assert result.accuracy > 0.5
+
+
 def test_the_new_method_is_fedavg_without_momentum_and_resumes_with_it():
     job = {"method.name": f"{EXAMPLES}/new_method.py:fedavgm"}
     plain = outcome(small_run({"method.name": "fedavg"}).folder)

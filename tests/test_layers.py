@@ -8,7 +8,25 @@ import pytest
 
 from tests.jobs import REPOSITORY, SMALL
 
-GROUND = ["errors", "machine", "seeding", "settings", "data", "models", "wire"]
+LAYERS = [
+    ["errors", "locations", "offline", "seeding", "units"],
+    ["machine", "plugins"],
+    ["settings"],
+    ["codecs"],
+    ["data"],
+    ["models"],
+    ["wire"],
+    ["strategies", "clients"],
+    ["engines", "runs"],
+    ["training"],
+    ["flower", "sweeps"],
+    ["reports", "api", "app"],
+    ["cli"],
+]
+EXCEPTIONS = {
+    # Imported only once a user names a codec, to check its base class.
+    "settings": ("fl_lightning.codecs.base",),
+}
 
 
 def imports_of(path):
@@ -21,20 +39,32 @@ def imports_of(path):
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    "package", ["strategies", "clients", *(f"fl_lightning/{n}" for n in GROUND)]
-)
-def test_the_two_halves_and_their_ground_import_nothing_above_them(package):
-    allowed = tuple(f"fl_lightning.{name}" for name in GROUND)
-    ours = ("fl_lightning", "strategies", "clients")
-    imported = imports_of(REPOSITORY / package)
-    assert [
-        name for name in imported if name.startswith(ours) and not name.startswith(allowed)
-    ] == []
+@pytest.mark.parametrize("package", [name for layer in LAYERS for name in layer])
+def test_no_package_imports_one_beside_or_above_it(package):
+    level = next(number for number, layer in enumerate(LAYERS) if package in layer)
+    below = [package, *(name for layer in LAYERS[:level] for name in layer)]
+    allowed = (*(f"fl_lightning.{name}." for name in below), *EXCEPTIONS.get(package, ()))
+    is_half = package in ("strategies", "clients")
+    imported = imports_of(REPOSITORY / ("" if is_half else "fl_lightning") / package)
+    ours = [name for name in imported if name.startswith("fl_lightning.")]
+    assert [name for name in ours if not name.startswith(allowed)] == []
+
+
+def test_each_private_api_is_used_in_one_file():
+    public = ("flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.server.", "flwr.common.")
+    users = {"flwr": set(), "ray": set(), "unittest": set()}
+    for folder in ("fl_lightning", "strategies", "clients"):
+        for file in (REPOSITORY / folder).rglob("*.py"):
+            for name in imports_of(file):
+                is_exported = name.startswith(public) and name.count(".") <= 2 + ("server" in name)
+                is_private = {"flwr": not is_exported, "ray": "._" in name, "unittest": True}
+                if is_private.get(library := name.partition(".")[0]):
+                    users[library].add(file.name)
+    assert users == {"flwr": {"flower_private.py"}, "ray": {"ray_private.py"}, "unittest": set()}
 
 
 def loaded_after(code):
-    script = f"import sys\n{code}\nprint(*sys.modules)"
+    script = f"import sys\nsys.path.append({str(REPOSITORY)!r})\n{code}\nprint(*sys.modules)"
     return subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
 
@@ -66,11 +96,14 @@ def test_a_users_strategies_and_clients_and_ours_leave_each_other_alone(tmp_path
     )
 
 
-def test_compressing_an_app_loads_neither_ray_nor_lightning():
+def test_compressing_an_app_needs_only_what_the_small_install_has():
     loaded = loaded_after(
         "from fl_lightning import CompressedStrategy, CompressionMod\n"
         "from flwr.serverapp.strategy import FedAvg\n"
-        "CompressionMod(), CompressedStrategy(FedAvg(), 'topk')"
+        "from fl_lightning.settings.pipeline import CODECS\n"
+        "from tests.flower.compression.apps import Walk\n"
+        "for codec in CODECS: Walk.of(w=400).run(codec=codec, rounds=2)"
     )
     assert "fl_lightning.flower.compression.channel" in loaded
-    assert {"ray", "lightning", "pytorch_lightning", "strategies", "clients"}.isdisjoint(loaded)
+    heavy = {"torch", "ray", "lightning", "scipy", "psutil", "charset_normalizer", "natsort"}
+    assert heavy.isdisjoint(loaded)

@@ -14,9 +14,10 @@ def test_the_wheel_runs_a_shipped_config_from_another_folder(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         shipped = {name for name in wheel.namelist() if name.endswith(".toml")}
-    assert shipped == {
-        path.relative_to(REPOSITORY).as_posix() for path in REPOSITORY.glob("configs/**/*.toml")
-    }
+        tops = {name.split("/")[0] for name in wheel.namelist()}
+    assert tops == {"fl_lightning", f"fl_lightning-{fl_lightning.__version__}.dist-info"}
+    configs = [path.relative_to(REPOSITORY) for path in REPOSITORY.glob("configs/**/*.toml")]
+    assert shipped == {f"fl_lightning/{path.as_posix()}" for path in configs}
 
     script = "import fl_lightning.cli.main as cli; print(cli.__file__); cli.main()"
     output = subprocess.check_output(

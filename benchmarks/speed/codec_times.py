@@ -8,11 +8,12 @@ from functools import partial
 
 import torch
 
-from fl_lightning.codecs.base import Codec
+from fl_lightning.codecs.base import ArrayCodec
 from fl_lightning.codecs.qsgd import QSGD
-from fl_lightning.codecs.quantizers import FixedWidth, decode_on
+from fl_lightning.codecs.quantizers import FixedWidth
 from fl_lightning.codecs.signs import Signs
 from fl_lightning.codecs.topk import TopK
+from fl_lightning.codecs.torch_backend import TorchBackend
 from fl_lightning.data.examples import Task
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.resnet import resnet
@@ -29,9 +30,9 @@ def main(device: torch.device, repeats: int = 7) -> None:
         for target, tensor in zip(copies, tensors, strict=True):
             target.copy_(tensor)
 
-    def there_and_back(codec: Codec) -> None:
+    def there_and_back(codec: ArrayCodec) -> None:
         for tensor in tensors:
-            decode_on(device, codec, codec.encode(tensor, generator), tensor.shape)
+            codec.decode(codec.encode(tensor, generator), tensor.shape, TorchBackend(device))
 
     codecs = {f"{bits}-bit quantizer": FixedWidth(bits) for bits in (1, 3, 4, 8)}
     codecs |= {"signs": Signs(), "QSGD, 4 bits": QSGD(4, 512), "top 5%": TopK(0.05)}

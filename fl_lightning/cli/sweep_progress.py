@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rich.progress import Progress
 
-from fl_lightning.machine import format_bytes
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.sweeps.plan import Planned
 from fl_lightning.training.progress import live_bar
+from fl_lightning.units import format_bytes
 
 
 class SweepProgress:

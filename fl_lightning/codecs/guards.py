@@ -13,23 +13,32 @@ from fl_lightning.codecs.stage import Transform, without_statistics
 
 _OCTAVES = (-16, 4)
 """The root mean squares, as powers of two, that Thrift's scales and float16 both serve well."""
+_STARVED_OCTAVES = 2
+_FAST_SHARE = 0.05
 _ROUNDING_UNITS = 16
 """How far an average of equal values may stray from them, in units of the last place."""
 _SHORTEST_ROW = 4
 
 
 class Rescaled(Transform):
-    """A change that is very small or very large is coded in other units, by a power of two."""
+    """A change that is very small or very large is coded in other units, by a power of two.
+
+    So is one that is small only because its array is. Thrift shares its bits out by the size of
+    each change, and with too few, the noise in a fast-moving array feeds on itself.
+    """
 
     def before(self, change: Arrays, context: Context) -> tuple[Arrays, Payload]:
-        scaled, parts = dict(change), {}
-        for name, values in without_statistics(change, context.spec).items():
-            flat = values.reshape(-1)
-            if energy := float(np.einsum("i,i", flat, flat, dtype=np.float64)):
-                octave = round(math.log2(energy / flat.size) / 2)
-                if shift := min(max(octave, _OCTAVES[0]), _OCTAVES[1]) - octave:
-                    scaled[name] = np.ldexp(values, shift)
-                    parts[f"scale/{name}"] = struct.pack("<h", shift)
+        sizes = {n: _size(x) for n, x in without_statistics(change, context.spec).items()}
+        octaves = {name: round(math.log2(size)) for name, size in sizes.items() if size}
+        wanted = {name: min(max(o, _OCTAVES[0]), _OCTAVES[1]) for name, o in octaves.items()}
+        scaled, parts, top = dict(change), {}, max(wanted.values(), default=0)
+        for name, octave in wanted.items():
+            is_starved = top - octave > _STARVED_OCTAVES
+            if is_starved and sizes[name] > _FAST_SHARE * _size(context.base[name]):
+                octave = top
+            if shift := octave - octaves[name]:
+                scaled[name] = np.ldexp(change[name], shift)
+                parts[f"scale/{name}"] = struct.pack("<h", shift)
         return scaled, parts
 
     def after(self, decoded: Arrays, payload: Payload, context: Context) -> Arrays:
@@ -69,3 +78,9 @@ def _as_rows(values: np.ndarray) -> np.ndarray:
     """A vector is one row. So is a matrix whose rows are too short to be worth a bit each."""
     has_rows = values.ndim > 1 and values.size >= _SHORTEST_ROW * len(values)
     return values.reshape(len(values) if has_rows else 1, -1)
+
+
+def _size(values: np.ndarray) -> float:
+    """Return the root mean square."""
+    flat = values.reshape(-1)
+    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64) / flat.size)

@@ -9,6 +9,7 @@ from fl_lightning.codecs.backend import Array, Arrays, Backend
 from fl_lightning.codecs.base import ArrayCodec, Codec, Context
 from fl_lightning.codecs.payload import Payload, WireError, part
 from fl_lightning.codecs.stage import Sent, Stage, shrinkage
+from fl_lightning.plugins.loading import describe
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,12 @@ class PerTensor(Stage):
     def _decode(self, data: bytes, shape: Sequence[int], context: Context) -> Array:
         if isinstance(self.codec, ArrayCodec):
             return self.codec.decode(data, shape, context.backend)
-        values = self.codec.decode(data, self._backend(context).xp.Size(shape))
+        try:
+            values = self.codec.decode(data, self._backend(context).xp.Size(shape))
+        except WireError:
+            raise
+        except Exception as error:
+            raise WireError(f"cannot decode {len(data)} bytes: {describe(error)}") from error
         if values.numel() != math.prod(shape):
             raise WireError(f"{len(data)} bytes decode to {values.numel()} values, not {shape}")
         return context.backend.array(values.reshape(tuple(shape)))

@@ -20,9 +20,9 @@ import psutil
 from fl_lightning.engines import ray_private, watchdog
 from fl_lightning.engines.placement import Machine
 from fl_lightning.errors import InputError
-from fl_lightning.machine import format_bytes
 from fl_lightning.offline import confine_ray, ray_is_confined
 from fl_lightning.settings.sections import EngineSettings
+from fl_lightning.units import format_bytes
 
 log = logging.getLogger(__name__)
 

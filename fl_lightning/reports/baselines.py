@@ -7,6 +7,8 @@ from fl_lightning.errors import InputError
 from fl_lightning.reports.groups import Group, key_named
 from fl_lightning.settings.fields import match_name
 
+_OF_THE_METHOD = ("method.", "uplink.", "downlink.", "server.", "train.proximal")
+
 
 def baselines(wanted: str, groups: Sequence[Group]) -> dict[Group, Group]:
     """Pair each group with the baseline that shares its other keys, where there is one."""
@@ -22,8 +24,7 @@ def baselines(wanted: str, groups: Sequence[Group]) -> dict[Group, Group]:
             base
             for base in named
             if all(
-                base.keys[key] in ("", group.keys[key])
-                or key.startswith(("method.", "uplink.", "downlink."))
+                base.keys[key] in ("", group.keys[key]) or key.startswith(_OF_THE_METHOD)
                 for key in binding
             )
         ]

@@ -7,9 +7,9 @@ from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple
 
-from fl_lightning.machine import format_bytes
 from fl_lightning.reports.options import Options
 from fl_lightning.reports.runs import Run
+from fl_lightning.units import format_bytes
 
 
 class Point(NamedTuple):

@@ -16,7 +16,8 @@ def deciding_settings(document: Mapping[str, Any]) -> dict[str, Any]:
 
     A user's file may have moved. Its fingerprint tells whether it has also changed.
     """
-    settings: dict[str, Any] = _ADDED | flatten(document)
+    settings = flatten(document)
+    settings |= {key: value for key, value in _ADDED.items() if key not in settings}
     if settings.get("method.name") == "signsgd":
         settings.setdefault("method.chain", False)
     return {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import create_model
+from pydantic import ValidationInfo, create_model, field_validator
 
 from fl_lightning.plugins.construction import constructor_fields
 from fl_lightning.plugins.loading import import_object
@@ -83,7 +83,17 @@ class Coding:
     """Whether a whole model comes with its checksum."""
 
 
-class CodecSettings(Section):
+class _PartSettings(Section):
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and kind in (int, float):
+            raise ValueError("must be a number")
+        return value
+
+
+class CodecSettings(_PartSettings):
     codec: str = "float32"
     """The codec. Its own settings follow it in the same table."""
     feedback: Annotated[str, one_of("auto", "none", "ef", "ef21")] = "auto"
@@ -131,7 +141,7 @@ _SENSELESS = {
 }
 
 
-class ServerSettings(Section):
+class ServerSettings(_PartSettings):
     optimizer: str = "sgd"
     """What turns the clients' mean change into a step. Its own settings follow it."""
 

@@ -15,13 +15,14 @@ from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, test_batch_size
 from fl_lightning.engines.placement import local_workers, this_machine
 from fl_lightning.engines.ray_session import uses_cluster
 from fl_lightning.errors import InputError
-from fl_lightning.machine import available_memory, format_bytes
+from fl_lightning.machine import available_memory
 from fl_lightning.models.build import meta_model, model_bytes
 from fl_lightning.models.split import halves
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
+from fl_lightning.units import format_bytes
 
 MAX_STATE_IN_MEMORY_BYTES = 256_000_000
 """Clients' state goes to disk between rounds when there is more of it than this."""

@@ -8,12 +8,12 @@ from datetime import timedelta
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from fl_lightning.machine import format_bytes
 from fl_lightning.plugins.references import short_name
 from fl_lightning.runs.observer import Observer, Row
 from fl_lightning.runs.result import Result
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.pipeline import PARTS
+from fl_lightning.units import format_bytes
 
 
 class Lines(Observer):

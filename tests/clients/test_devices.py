@@ -7,10 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fl_lightning
-from fl_lightning.codecs.quantizers import FixedWidth, decode_on
+from fl_lightning.codecs.quantizers import FixedWidth
 from fl_lightning.codecs.rounding import round_to_codes
 from fl_lightning.codecs.signs import Signs
 from fl_lightning.codecs.topk import TopK
+from fl_lightning.codecs.torch_backend import TorchBackend
 from fl_lightning.data.batches import Batches, Normalise, Shard
 from tests.jobs import outcome, small_config, small_job, small_run, small_training
 
@@ -80,7 +81,7 @@ def test_only_packed_bytes_go_to_the_device(codec):
 
     data = codec.encode(torch.randn(1000), torch.Generator())
     with Transfers():
-        assert decode_on(META, codec, data, [10, 100]).device == META
+        assert codec.decode(data, [10, 100], TorchBackend(META)).device == META
     assert 0 < sum(sent) <= 2.5 * len(data)  # top-k's positions go as int64
 
 

@@ -6,6 +6,7 @@ import torch
 
 from fl_lightning.codecs.payload import WireError
 from fl_lightning.codecs.qsgd import QSGD
+from fl_lightning.codecs.torch_backend import TORCH
 
 
 def test_the_bytes_are_each_buckets_l2_norm_and_the_levels():
@@ -14,14 +15,16 @@ def test_the_bytes_are_each_buckets_l2_norm_and_the_levels():
     codes = [5, 1, 4, 3, 3, 3, 0]
     packed = sum(code << 3 * i for i, code in enumerate(codes)).to_bytes(3, "little")
     assert data == struct.pack("<3f", 3, 0, 7) + packed
-    torch.testing.assert_close(QSGD(3, 3).decode(data, [7]), tensor)
+    torch.testing.assert_close(QSGD(3, 3).decode(data, [7], TORCH), tensor)
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_it_is_unbiased_and_within_the_papers_variance_bound(bits):
     generator = torch.Generator().manual_seed(0)
     codec, tensor = QSGD(bits, "tensor"), torch.randn(64, generator=generator)
-    draws = torch.stack([codec.decode(codec.encode(tensor, generator), [64]) for _ in range(500)])
+    draws = torch.stack(
+        [codec.decode(codec.encode(tensor, generator), [64], TORCH) for _ in range(500)]
+    )
     s = 2 ** (bits - 1) - 1
     bound = min(64 / s**2, math.sqrt(64) / s) * tensor.square().sum()
     assert (draws - tensor).square().sum(1).mean() <= bound

@@ -9,6 +9,7 @@ from fl_lightning.codecs.payload import WireError
 from fl_lightning.codecs.quantizers import FixedStep, FixedWidth
 from fl_lightning.codecs.rounding import CHUNK
 from fl_lightning.codecs.signs import Signs
+from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.codecs.votes import pack_votes, unpack_votes
 
 QUANTIZERS = [FixedWidth(1), FixedWidth(3), FixedWidth(11), FixedStep(0.01)]
@@ -16,7 +17,7 @@ values = st.floats(-1000, 1000, width=32)
 
 
 def through(codec, tensor):
-    return codec.decode(codec.encode(tensor, torch.Generator().manual_seed(0)), tensor.shape)
+    return codec.decode(codec.encode(tensor, torch.Generator().manual_seed(0)), tensor.shape, TORCH)
 
 
 def test_the_bytes_are_minimum_maximum_and_codes():

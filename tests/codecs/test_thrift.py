@@ -1,10 +1,14 @@
 import pytest
 import torch
 
+from fl_lightning.codecs.base import Context
+from fl_lightning.codecs.feedback import ErrorFeedback
 from fl_lightning.codecs.payload import WireError
-from fl_lightning.codecs.thrift import ThriftCodec, changed, new_error
+from fl_lightning.codecs.spec import ModelSpec
+from fl_lightning.codecs.thrift import Thrift
+from fl_lightning.codecs.torch_backend import TORCH
 
-CODEC = ThriftCodec(0.3)
+CODEC = Thrift(0.3)
 BASE = {
     "weight": torch.zeros(20, 30),
     "norm.running_mean": torch.tensor([0.0, 5.0, 0.0, 1.0]),
@@ -19,11 +23,20 @@ CHANGE = {
 }
 
 
+def context(base, key):
+    return Context(key, ModelSpec.of(base), base, TORCH)
+
+
+def changed(base, change):
+    return {name: tensor + change[name] for name, tensor in base.items()}
+
+
 @pytest.mark.parametrize("entropy", [False, True])
 def test_statistics_keep_their_relative_precision_and_counters_are_exact(entropy):
-    codec, true = ThriftCodec(1, entropy=entropy), changed(BASE, CHANGE)
+    codec, true = Thrift(1, entropy=entropy), changed(BASE, CHANGE)
     for key in range(20):
-        model = changed(BASE, codec.decode(codec.encode(CHANGE, BASE, {}, key)[0], BASE, key))
+        payload, _ = codec.encode(CHANGE, None, context(BASE, key))
+        model = changed(BASE, codec.decode(payload, None, context(BASE, key))[0])
         means, variances = model["norm.running_mean"], model["norm.running_var"]
         deviations = BASE["norm.running_var"].sqrt()
         assert ((means - true["norm.running_mean"]).abs() <= deviations / 15).all()
@@ -35,14 +48,13 @@ def test_statistics_keep_their_relative_precision_and_counters_are_exact(entropy
 @pytest.mark.parametrize("bits", [0.1, 0.3, 1])
 def test_a_steady_change_is_never_late_and_its_noise_does_not_add_up(bits):
     change = {"weight": torch.ones(300, 2), "faint": torch.full((300, 2), 0.01)}
-    base, codec = {name: torch.zeros(300, 2) for name in change}, ThriftCodec(bits)
-    model, error, errors = base, {}, []
+    base, codec = {name: torch.zeros(300, 2) for name in change}, ErrorFeedback(Thrift(bits))
+    model, state, errors = base, None, []
     for key in range(120):
-        data, decoded = codec.encode(change, base, error, key)
-        error = new_error(error, change, decoded)
-        model = changed(model, codec.decode(data, base, key))
+        payload, state = codec.encode(change, state, context(base, key))
+        model = changed(model, codec.decode(payload, None, context(base, key))[0])
         errors.append(torch.cat([key + 1 - model["weight"], model["faint"] - 0.01 * (key + 1)]))
-    torch.testing.assert_close(error["weight"], errors[-1][:300], atol=1e-3, rtol=0)
+    torch.testing.assert_close(state["error"]["weight"], errors[-1][:300], atol=1e-3, rtol=0)
     errors = torch.stack(errors)
     # Plain error feedback would be 1/a − 1 rounds late: 2.3 at 0.3 bits.
     assert abs(errors[30:, :300].mean()) < 0.1 / bits
@@ -51,15 +63,15 @@ def test_a_steady_change_is_never_late_and_its_noise_does_not_add_up(bits):
 
 
 def test_every_cut_flipped_bit_or_added_byte_is_an_error(damaged):
-    for data in damaged(CODEC.encode(CHANGE, BASE, {}, 1)[0]):
+    for data in damaged(CODEC.encode(CHANGE, None, context(BASE, 1))[0]["codes/model"]):
         with pytest.raises(WireError, match="damaged"):
-            CODEC.decode(data, BASE, 1)
+            CODEC.decode({"codes/model": data}, None, context(BASE, 1))
 
 
 @pytest.mark.parametrize(
     ("codec", "base", "key"),
-    [(CODEC, BASE, 2), (ThriftCodec(0.29), BASE, 1), (CODEC, BASE | {"weight": torch.zeros(9)}, 1)],
+    [(CODEC, BASE, 2), (Thrift(0.29), BASE, 1), (CODEC, BASE | {"weight": torch.zeros(9)}, 1)],
 )
 def test_a_message_for_another_round_rate_or_model_is_an_error(codec, base, key):
     with pytest.raises(WireError, match="not for this model"):
-        codec.decode(CODEC.encode(CHANGE, BASE, {}, 1)[0], base, key)
+        codec.decode(CODEC.encode(CHANGE, None, context(BASE, 1))[0], None, context(base, key))

@@ -5,6 +5,7 @@ import torch
 
 from fl_lightning.codecs.payload import WireError
 from fl_lightning.codecs.topk import TopK
+from fl_lightning.codecs.torch_backend import TORCH
 
 
 def test_the_bytes_are_the_largest_values_and_their_positions():
@@ -22,7 +23,7 @@ def test_positions_are_a_list_or_a_mask_whichever_is_shorter(fraction, count, le
     tensor = torch.arange(1.0, count + 1)
     data = TopK(fraction).encode(tensor, None)
     assert len(data) == length
-    kept = TopK(fraction).decode(data, [count])
+    kept = TopK(fraction).decode(data, [count], TORCH)
     assert torch.equal(kept, tensor * (tensor > count - max(1, round(fraction * count))))
 
 
@@ -30,7 +31,9 @@ def test_entropy_coded_positions_cost_what_a_mask_of_that_density_holds():
     tensor = torch.randn(20_000, generator=torch.Generator().manual_seed(0))
     plain, coded = (TopK(0.05, entropy).encode(tensor, None) for entropy in (False, True))
     assert len(coded) - 4000 == pytest.approx(20_000 * 0.2864 / 8, rel=0.03)
-    assert torch.equal(TopK(0.05, True).decode(coded, [20_000]), TopK(0.05).decode(plain, [20_000]))
+    assert torch.equal(
+        TopK(0.05, True).decode(coded, [20_000], TORCH), TopK(0.05).decode(plain, [20_000], TORCH)
+    )
 
 
 @pytest.mark.parametrize("positions", [0b001_110, 0b001_001, 0b111_001])

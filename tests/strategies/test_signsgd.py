@@ -53,9 +53,20 @@ def test_a_client_without_the_base_says_so_and_is_sent_the_model(rounds_before, 
         training.run_round()
     training.engine.restore([])
     if not rounds_before:  # as if this client's torch drew other first weights
-        monkeypatch.setattr("fl_lightning.clients.replica.checksum", lambda _: b"else")
+        monkeypatch.setattr("fl_lightning.clients.fedavg.checksum", lambda _: b"else")
     seen = record_payloads(training.engine)
     row, usual = training.run_round(), expected[rounds_before]
     assert sum("stale" in payload for _, _, payload in seen) == 3
     assert row["loss"] == usual["loss"]
     assert row["downlink_bytes"] == usual["downlink_bytes"] + 3 * (4 + MODEL)
+
+
+def test_chained_votes_give_the_same_model_for_fewer_bytes():
+    job = SIGNSGD | {"data.clients": 5, "train.clients_per_round": 2, "train.rounds": 8}
+    plain, chained = (small_training(job | {"method.chain": chain}) for chain in (False, True))
+    seen = record_payloads(chained.engine)
+    assert [row["loss"] for row in finish(chained)] == [row["loss"] for row in finish(plain)]
+    sizes = {sum(map(len, payload.values())) for way, _, payload in seen if way == "downlink"}
+    assert 4 + 2 * VOTE in sizes
+    assert max(sizes) < MODEL
+    assert chained.traffic.downlink_bytes < plain.traffic.downlink_bytes / 2

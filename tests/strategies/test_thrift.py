@@ -19,7 +19,7 @@ def test_with_many_bits_a_round_is_fedavgs():
     fedavg = small_training(job | {"method.name": "fedavg"})
     first = dict(fedavg.strategy.weights)
     finish(thrift), finish(fedavg)
-    for name in thrift.strategy.parameters:
+    for name in thrift.strategy.moving:
         expected = fedavg.strategy.weights[name]
         error = (thrift.strategy.weights[name] - expected).norm()
         assert error < 0.06 * (expected - first[name]).norm()
@@ -40,21 +40,23 @@ def test_a_client_that_missed_rounds_pays_for_each_or_for_the_model_and_holds_th
     missed = {client: [] for client in range(6)}
     first_time = set(missed)
     for round_ in range(1, 13):
-        replicas = {k: strategy.replica_of(k) for k in strategy.participants(round_)}
+        replicas = {k: strategy.down.lane_of(k).replica for k in strategy.participants(round_)}
         expected = [
             8 + MODEL if sum(missed[k]) > MODEL else 4 + 4 * (k in first_time) + sum(missed[k])
             for k in replicas
         ]
         gaps |= {len(missed[k]) for k in replicas}
         seen.clear()
-        version = strategy.ledgers[0].version
+        version = strategy.down.version
         assert training.run_round()["downlink_bytes"] == sum(expected)
         for client in (answered := {client for way, client, _ in seen if way == "uplink"}):
             torch.testing.assert_close(held_by(training, client), replicas[client], rtol=0, atol=0)
             missed[client] = []
             first_time -= {client} if version else set()
         for client in missed if answered else ():
-            missed[client].append(len(strategy.ledger_of(client).differences[-1]["codes/model"]))
+            missed[client].append(
+                len(strategy.down.lane_of(client).ledger.differences[-1]["codes/model"])
+            )
     assert {1, 2, 4} <= gaps
 
 
@@ -65,7 +67,12 @@ def test_the_lanes_errors_cancel_and_cost_no_bytes():
         finish(three)[1]["downlink_bytes"], abs=3
     )
     name, strategy = "block2.conv.weight", three.strategy
-    errors = torch.stack([(r[name] - strategy.target[name]).flatten() for r in strategy.replicas])
+    errors = torch.stack(
+        [
+            (lane.replica[name] - strategy.down.target[name]).flatten()
+            for lane in strategy.down.lanes.values()
+        ]
+    )
     # Independent errors would leave a third.
     assert errors.mean(0).square().mean() < 0.3 * errors.square().mean()
 
@@ -74,7 +81,7 @@ def test_a_client_that_lost_its_state_is_sent_the_model_within_the_round():
     training = small_training(THRIFT)
     training.run_round(), training.run_round()
     training.engine.restore([])
-    replica = training.strategy.replica_of(1)
+    replica = training.strategy.down.lane_of(1).replica
     assert training.run_round()["downlink_bytes"] > 3 * MODEL
     torch.testing.assert_close(held_by(training, 1), replica, rtol=0, atol=0)
 
@@ -103,4 +110,4 @@ def test_flowers_own_loop_trains_from_the_arrays_that_it_is_given():
     given[name] = given[name] + 1
     result = training.strategy.start(training.engine, ArrayRecord(given), num_rounds=2)
     assert result.arrays.to_torch_state_dict()[name].mean() == pytest.approx(1, abs=0.05)
-    assert training.strategy.ledgers[0].version == 1  # the first round only found clients stale
+    assert training.strategy.down.version == 1  # the first round only found clients stale

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import ArrayRecord, RecordDict
 
 from fl_lightning.codecs.backend import Arrays, moved
 from fl_lightning.codecs.masks import write_mask
@@ -37,11 +37,11 @@ from fl_lightning.flower.compression.options import Options
 from fl_lightning.flower.compression.privacy import clipped
 from fl_lightning.flower.compression.rate import Rate
 from fl_lightning.flower.compression.records import (
+    CODE_TYPE,
     OURS,
     Layout,
     answered_key,
     array_records,
-    code_array,
     code_of,
     is_listed,
     weight_of,
@@ -145,7 +145,7 @@ class Channel:
             return []
         self._probes = False
         content = RecordDict(
-            {OURS: Header(Flag.PROBE, self._session, 0, 0, self._signature).write()}
+            {OURS: Header(Flag.PROBE, self._session, 0, 0, self._signature).write_request()}
         )
         for node in new:
             self._node(node).digest = b""
@@ -154,7 +154,7 @@ class Channel:
 
     def read_probe(self, node: Hashable, content: RecordDict) -> None:
         self.count("uplink", node, content)
-        if header := Header.of(content):
+        if header := Header.of_reply(content):
             self._node(node).digest = header.extra
 
     # Requests.
@@ -189,7 +189,7 @@ class Channel:
                 self._rate.note_aggregation(self._checks[key].is_mean(new.arrays))
         for key, own in placed.items():
             self._lineages[key].publish(own, self._rate.scale)
-        wholes: dict[Any, ArrayRecord] = {}
+        wholes: dict[Any, tuple[ArrayRecord, bytes]] = {}
         return [
             self._request(
                 each, {k: p[n.number] for k, p in placed.items() if n.number in p}, wholes
@@ -209,7 +209,10 @@ class Channel:
             self._unused_patterns.clear()
 
     def _request(
-        self, outgoing: Outgoing, placed: dict[str, Placed], wholes: dict[Any, ArrayRecord]
+        self,
+        outgoing: Outgoing,
+        placed: dict[str, Placed],
+        wholes: dict[Any, tuple[ArrayRecord, bytes]],
     ) -> RecordDict:
         node = self._node(outgoing.node)
         if not placed:
@@ -219,11 +222,15 @@ class Channel:
         flags |= Flag.UNANSWERED if node.is_hoped else Flag(0)
         header = Header(flags, self._session, next(self._serials), node.base, self._signature)
         content, models = without_header(outgoing.content), {}
+        content[OURS] = notes = header.write_request()
         for key, (lineage, arrays, _) in placed.items():
-            downlink = lineage.downlink
-            content[key] = self._record(
-                node, placed[key], outgoing.content.array_records[key], wholes
-            )
+            downlink, record = lineage.downlink, outgoing.content.array_records[key]
+            if frame := self._differences(node, placed[key]):
+                content[key] = lineage.layout.with_code(record, frame)
+            else:
+                if (lane := (lineage, downlink.format.lane(node.number))) not in wholes:
+                    wholes[lane] = _whole_model(node.number, placed[key], record)
+                content[key], notes[key] = wholes[lane]
             models[key] = _Model(
                 lineage.number,
                 downlink.version,
@@ -236,44 +243,28 @@ class Channel:
             log.warning(
                 "node %s's initial_arrays are of no use, so it is sent the model", outgoing.node
             )
-        content[OURS], node.latest, node.digest = header.write(), header.serial, b""
+        node.latest, node.digest = header.serial, b""
         request = self._open[header.serial] = _Request(outgoing, header, models, node.receivers)
         if not node.base:  # a whole model is too dear to send again for a lost reply
             self._acknowledge(node, request, {})
             node.is_hoped = True
         return content
 
-    def _record(
-        self, node: _Node, placed: Placed, record: ArrayRecord, wholes: dict[Any, ArrayRecord]
-    ) -> ArrayRecord:
-        downlink, layout = placed.lineage.downlink, placed.lineage.layout
-        lane, parts = downlink.format.lane(node.number), write_types(placed.arrays, layout)
-        form, ledger = Form.CHANGE, downlink.lane_of(node.number).ledger
-        if (
-            node.digest
-            and node.digest == placed.lineage.first_digest
-            and ledger.since(0) is not None
-        ):
+    def _differences(self, node: _Node, placed: Placed) -> bytes | None:
+        """Return the frame that brings a node up to date, unless the whole model is shorter."""
+        lineage, downlink = placed.lineage, placed.lineage.downlink
+        form, parts = Form.CHANGE, write_types(placed.arrays, lineage.layout)
+        reaches_back = downlink.lane_of(node.number).ledger.since(0) is not None
+        if node.digest and node.digest == lineage.first_digest and reaches_back:
             downlink.acknowledge(node.number, 0)
-            form, parts = Form.INITIAL, parts | {"lane": bytes([lane]), "digest": node.digest}
-            self._probes, node.digest = True, b""
-        if not downlink.needs_whole_model(node.number):
-            differences = downlink.payload_for(node.number)
-            del differences["base"]  # the header's serial stands for it
-            frame = write_frame(form, parts | differences, layout.coded)
-            if len(frame) < plain_size(downlink.target):
-                return layout.with_code(record, frame)
-        if (key := (placed.lineage, lane)) not in wholes:
-            replica = downlink.lane_of(node.number).replica
-            coded = write_mask(np.array([bool(dtype) for dtype in layout.dtypes.values()]))
-            parts |= downlink.opening(node.number) | {"lane": bytes([lane]), "coded": coded}
-            is_given = replica is placed.arrays
-            arrays = {
-                n: a if is_given or n not in replica else Array(replica[n])
-                for n, a in ((n, record[n]) for n in layout.dtypes)
-            }
-            wholes[key] = ArrayRecord({**arrays, OURS: code_array(write_frame(Form.WHOLE, parts))})
-        return wholes[key]
+            parts |= {"lane": bytes([downlink.format.lane(node.number)]), "digest": node.digest}
+            form, self._probes, node.digest = Form.INITIAL, True, b""
+        if downlink.needs_whole_model(node.number):
+            return None
+        differences = downlink.payload_for(node.number)
+        del differences["base"]  # the header's serial stands for it
+        frame = write_frame(form, parts | differences, lineage.layout.coded)
+        return frame if len(frame) < plain_size(downlink.target) else None
 
     def _acknowledge(self, node: _Node, request: _Request, receivers: dict[str, Any]) -> None:
         node.base, node.is_hoped, node.receivers = request.header.serial, False, receivers
@@ -292,6 +283,10 @@ class Channel:
         """Raise an InputError if a node's error says that the two sides can never agree."""
         if OTHER_CODEC in reason:
             raise InputError(OTHER_CODEC)
+        if CODE_TYPE in reason:
+            raise InputError(
+                "a node's app was given coded arrays: make CompressionMod its first mod"
+            )
         if "another version of fl-lightning" in reason:  # release 0.2.0 says that too
             raise InputError(OTHER_VERSION)
 
@@ -305,7 +300,7 @@ class Channel:
         """Return a reply as its app gave it. Raises StaleError, or WireError if it is of no use."""
         self.count("uplink", sender, content)
         node = self._node(sender)
-        if (header := Header.of(content)) is None:
+        if (header := Header.of_reply(content)) is None:
             if (awaited := self._open.get(node.latest)) and awaited.outgoing.kind == kind:
                 raise InputError(f"node {sender} does not compress: add CompressionMod to its mods")
         else:
@@ -364,6 +359,17 @@ class Channel:
         }
         arrays = apply_repairs(arrays, model.replica, payload, uplink.coded.shapes)
         return with_types(arrays, payload, model.layout), state
+
+
+def _whole_model(node: int, placed: Placed, record: ArrayRecord) -> tuple[ArrayRecord, bytes]:
+    """Return the replica of a node's lane as an ordinary record, and the frame that goes with it."""
+    downlink, layout = placed.lineage.downlink, placed.lineage.layout
+    parts = write_types(placed.arrays, layout) | downlink.opening(node)
+    parts["lane"] = bytes([downlink.format.lane(node)])
+    parts["exact"] = write_mask(np.array([dtype is None for dtype in layout.dtypes.values()]))
+    if (replica := downlink.lane_of(node).replica) is not placed.arrays:
+        record = layout.restored(layout.with_code(record, b""), replica)
+    return record, write_frame(Form.WHOLE, parts)
 
 
 def _one_for_each_node(batch: Sequence[Outgoing]) -> list[list[int]]:

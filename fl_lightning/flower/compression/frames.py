@@ -13,7 +13,7 @@ from fl_lightning.codecs.payload import Payload, WireError
 from fl_lightning.flower.compression.records import FLOATS, Layout
 
 _OF_A_RECORD = (
-    *("version", "state", "lane", "coded", "types", "digest"),
+    *("version", "state", "lane", "exact", "types", "digest"),
     *("rate/", "statistics/", "codes/", "codes/model"),
 )
 _OF_AN_ARRAY = ("codes", "plain", "zeros", "rows", "scale")

@@ -1,4 +1,8 @@
-"""The few bytes that go with each compressed message and its reply."""
+"""The few bytes that go with each compressed message and its reply.
+
+They are the entry "" of a `ConfigRecord`. A whole model stays an ordinary record, and what must
+come with it is that `ConfigRecord`'s entry of the same key.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -15,7 +19,8 @@ PROTOCOL = 2
 """Any change to what the two sides send needs a new number."""
 OTHER_VERSION = "the other side has another version of fl-lightning; install the same on both"
 OTHER_CODEC = "CompressionMod and CompressedStrategy were given different codecs or settings"
-_FIXED = struct.Struct("<BBHIIIe")
+_REQUEST = struct.Struct("<BBHIIH")
+_REPLY = struct.Struct("<BBHIe")
 _LARGEST_HALF = 65504.0
 
 
@@ -53,17 +58,35 @@ class Header:
         """Return the seed of a reply's code."""
         return Draw(self.serial, f"up/{record}").key
 
-    def write(self) -> ConfigRecord:
+    def write_request(self) -> ConfigRecord:
         numbers = self.session, self.serial, self.base, self.signature
-        fixed = _FIXED.pack(PROTOCOL, self.flags, *numbers, min(self.seconds, _LARGEST_HALF))
-        return ConfigRecord({"": fixed + self.extra})
+        return ConfigRecord({"": _REQUEST.pack(PROTOCOL, self.flags, *numbers)})
+
+    def write_reply(self) -> ConfigRecord:
+        numbers = self.session, self.serial, min(self.seconds, _LARGEST_HALF)
+        return ConfigRecord({"": _REPLY.pack(PROTOCOL, self.flags, *numbers) + self.extra})
 
     @classmethod
-    def of(cls, content: RecordDict) -> Self | None:
-        if OURS not in content:
+    def of_request(cls, content: RecordDict) -> Self | None:
+        if (data := _bytes_of(content)) is None:
             return None
-        data = content[OURS].get("")
-        if not (isinstance(data, bytes) and len(data) >= _FIXED.size and data[0] == PROTOCOL):
+        if len(data) != _REQUEST.size:
             raise InputError(OTHER_VERSION)
-        _, flags, session, serial, base, signature, seconds = _FIXED.unpack_from(data)
-        return cls(Flag(flags), session, serial, base, signature, seconds, data[_FIXED.size :])
+        _, flags, *numbers = _REQUEST.unpack(data)
+        return cls(Flag(flags), *numbers)
+
+    @classmethod
+    def of_reply(cls, content: RecordDict) -> Self | None:
+        if (data := _bytes_of(content)) is None:
+            return None
+        _, flags, session, serial, seconds = _REPLY.unpack_from(data)
+        return cls(Flag(flags), session, serial, seconds=seconds, extra=data[_REPLY.size :])
+
+
+def _bytes_of(content: RecordDict) -> bytes | None:
+    if OURS not in content:
+        return None
+    data = content[OURS].get("")
+    if not (isinstance(data, bytes) and len(data) >= _REPLY.size and data[0] == PROTOCOL):
+        raise InputError(OTHER_VERSION)
+    return data

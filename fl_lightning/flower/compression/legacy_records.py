@@ -31,11 +31,13 @@ _EMPTY_REPLIES: dict[str, Callable[[], RecordDict]] = {
 
 
 def to_content(parameters: Parameters | None, values: Mapping[str, Any]) -> RecordDict:
-    content = RecordDict({CONFIG: ConfigRecord({k: v for k, v in values.items() if k != OURS})})
+    ours = {key.removeprefix(OURS): value for key, value in values.items() if key.startswith(OURS)}
+    theirs = {key: value for key, value in values.items() if not key.startswith(OURS)}
+    content = RecordDict({CONFIG: ConfigRecord(theirs)})
     if parameters is not None:
-        content[ARRAYS] = _to_record(parameters, may_be_coded=OURS in values)
-    if OURS in values:
-        content[OURS] = ConfigRecord({"": values[OURS]})
+        content[ARRAYS] = _to_record(parameters, may_be_coded=bool(ours))
+    if ours:
+        content[OURS] = ConfigRecord(ours)
     return content
 
 
@@ -64,7 +66,7 @@ def tensors_of(content: RecordDict) -> list[bytes]:
 
 
 def values_of(content: RecordDict) -> dict[str, Any]:
-    header = {OURS: content[OURS][""]} if OURS in content else {}
+    header = {OURS + key: value for key, value in content.get(OURS, {}).items()}
     return {**content.get(CONFIG, {}), **header}
 
 

@@ -74,7 +74,8 @@ class Lineages:
         by_lineage: defaultdict[Lineage | None, list[int]] = defaultdict(list)
         for node in nodes:
             by_lineage[self._all.get(self._followed.get(node, -1))].append(node)
-        placed, newcomers = {}, by_lineage.pop(None, [])
+        placed: dict[int, Placed] = {}
+        newcomers = by_lineage.pop(None, [])
         for lineage, followers in by_lineage.items():
             assert lineage
             if found := self._continued(lineage, record, followers, len(nodes) == 1, taken):

@@ -60,7 +60,7 @@ class CompressionMod:
 
     def _respond(self, message: Message, context: Context, answer: Answer) -> Message:
         began = time.perf_counter()
-        if (header := Header.of(message.content)) is None:
+        if (header := Header.of_request(message.content)) is None:
             self._warn_if_uncompressed(message)
             return answer(message, context)
         if header.signature != self._signature:
@@ -81,7 +81,7 @@ class CompressionMod:
             began = time.perf_counter()
             reply.content, header = turn.encoded(reply.content)
             seconds += time.perf_counter() - began
-            reply.content[OURS] = replace(header, seconds=seconds).write()
+            reply.content[OURS] = replace(header, seconds=seconds).write_reply()
         return reply
 
     def _first_model(self) -> tuple[Layout, Arrays]:
@@ -105,4 +105,4 @@ class CompressionMod:
 
 
 def _bare_reply(request: Message, header: Header) -> Message:
-    return Message(RecordDict({OURS: header.write()}), reply_to=request)
+    return Message(RecordDict({OURS: header.write_reply()}), reply_to=request)

@@ -90,7 +90,8 @@ class Turn:
         if SECURE_AGGREGATION_KEY in request:
             self._flags |= Flag.SECURE
         for key, record in array_records(request).items():
-            if (frame := code_of(record)) is not None:
+            if frame := code_of(record) or request.config_records[OURS].get(key):
+                assert isinstance(frame, bytes)
                 content[key] = self._decoded(key, record, frame, first_model)
                 # A copy, since Flower lets an app empty a record as it reads it.
                 self._received[key] = ArrayRecord(dict(content.array_records[key]))
@@ -100,10 +101,10 @@ class Turn:
         self, key: str, record: ArrayRecord, frame: bytes, first_model: FirstModel | None
     ) -> ArrayRecord:
         if (form := form_of(frame)) == Form.WHOLE:
-            payload, arrays = read_frame(frame), {n: a for n, a in record.items() if n != OURS}
-            coded = dict(zip(arrays, read_mask(payload["coded"], (len(arrays),)), strict=True))
-            layout = Layout({name: a.dtype if coded[name] else None for name, a in arrays.items()})
-            weights = {name: arrays[name].numpy() for name in layout.coded}
+            payload = read_frame(frame)
+            exact = dict(zip(record, read_mask(payload["exact"], (len(record),)), strict=True))
+            layout = Layout({name: None if exact[name] else a.dtype for name, a in record.items()})
+            weights = {name: record[name].numpy() for name in layout.coded}
             copy = _Copy(layout, payload["lane"][0], DownlinkFormat.opened(payload, weights))
             record = layout.with_code(record, b"")
         else:

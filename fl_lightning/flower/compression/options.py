@@ -26,6 +26,7 @@ from fl_lightning.wire.uplink import Uplink
 CAREFUL_BITS = 2.6
 """Thrift's rate where one update must be good by itself. Its noise is then a fifth of its norm."""
 _THRIFT_LANES = 5
+_OURS: tuple[str, ...] = ("feedback", "statistics")
 _FIXED_RANGE = ("thrift", "float16")
 
 
@@ -45,11 +46,7 @@ class Options:
         if "exact" in taken and exact != ():  # a user's codec had that setting before we did
             settings["exact"], exact = exact, ()
         if own is not None:
-            ours = {
-                k: settings.pop(k)
-                for k in ("feedback", "statistics")
-                if k in settings.keys() - taken
-            }
+            ours = {key: settings.pop(key) for key in {*settings} & {*_OURS} - {*taken}}
             if settings and not inspect.isclass(own):
                 raise _not_a_codec(codec)
             own, settings = own(**settings) if inspect.isclass(own) else own, ours
@@ -88,7 +85,7 @@ class Options:
             if isinstance(value, int | float | str)
         )
         facts = type(codec).__name__, plain, coding.feedback, coding.codes_statistics, self.exact
-        return zlib.crc32(repr(facts).encode())
+        return zlib.crc32(repr(facts).encode()) & 0xFFFF
 
 
 def _named(codec: Any) -> tuple[str, Any]:

@@ -68,7 +68,8 @@ class Rate:
         elif self._bits < _COARSE_BELOW_BITS:
             log.warning(
                 "Replies have %.2g bits a value, which may keep training from converging, because "
-                "%s. Give both sides the default codec without `bits`, or list such arrays in `exact`",
+                "%s. Give both sides the default codec without `bits`, or list arrays that must "
+                "not be coded in `exact`",
                 self._bits,
                 reason,
             )

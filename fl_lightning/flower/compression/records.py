@@ -18,7 +18,7 @@ from fl_lightning.wire.flower_private import SType
 OURS = "fl-lightning"
 """Names the header in a message, the code in a record, and what the mod keeps in a `Context`."""
 FLOATS = ("float16", "float32", "float64")
-_CODE_TYPE = "fl-lightning code; compress outermost"
+CODE_TYPE = "fl-lightning code; compress outermost"
 """Flower quotes this if a wrapper or a mod outside ours tries to read the code as an array."""
 _FEWEST_IN_AN_ARRAY = 17
 """Fewer values may be counts or hyperparameters, unless their name is that of a layer's."""
@@ -103,7 +103,7 @@ def _is_worth_coding(name: str, array: Array) -> bool:
 
 
 def code_array(code: bytes) -> Array:
-    return Array("uint8", (len(code),), _CODE_TYPE, code)
+    return Array("uint8", (len(code),), CODE_TYPE, code)
 
 
 def code_of(record: ArrayRecord) -> bytes | None:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.server.strategy import FedAvg as LegacyFedAvg
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian, Strategy
@@ -16,29 +16,8 @@ from torch import nn
 
 from fl_lightning import CompressedStrategy, CompressionMod, InputError
 from fl_lightning.codecs.quantizers import FixedWidth
-from fl_lightning.wire.flower_private import act_as_server
-from fl_lightning.wire.grids import BaseGrid
+from tests.flower.compression.apps import InProcess
 from tests.own.things import points
-
-
-class InProcess(BaseGrid):
-    def __init__(self, app, nodes=4):
-        super().__init__(act_as_server(), range(10, 10 + nodes))
-        self.app, self.states, self.seen, self.lose = app, {}, [], lambda message: False
-
-    def send_and_receive(self, messages, *, timeout=None):
-        replies = []
-        for message in map(copy.deepcopy, messages):
-            node = message.metadata.dst_node_id
-            state = self.states.setdefault(node, RecordDict())
-            self.seen.append(("down", copy.deepcopy(message.content)))
-            reply = self.app(message, Context(1, node, {}, state, {}))
-            if not self.lose(message):
-                self.seen.append(("up", reply.content))
-                replies.append(reply)
-        return replies
-
-    push_messages = pull_messages = None
 
 
 @pytest.fixture(autouse=True)
@@ -148,7 +127,7 @@ def test_the_meter_equals_what_crossed_the_grid_under_either_loop(loop):
 
 @pytest.mark.parametrize("loop", [CompressedStrategy.start, Strategy.start])
 @pytest.mark.parametrize("mishap", ["restart", "lost reply"])
-def test_a_node_that_is_out_of_step_is_sent_the_model_within_the_round(loop, mishap):
+def test_a_node_that_is_out_of_step_is_brought_back_within_the_round(loop, mishap):
     grid, strategy = InProcess(client_app(CompressionMod())), CompressedStrategy(FedAvg())
     arrays = loop(strategy, grid, record(network()), 2).arrays
     if mishap == "restart":
@@ -160,7 +139,9 @@ def test_a_node_that_is_out_of_step_is_sent_the_model_within_the_round(loop, mis
     grid.seen.clear()
     loop(strategy, grid, arrays, 1)
     assert sum(way == "up" and "arrays" in content for way, content in grid.seen) == 4
-    assert sum(way == "down" and "0.weight" in c["arrays"] for way, c in grid.seen) == 1
+    assert sum(way == "down" and "0.weight" in c["arrays"] for way, c in grid.seen) == (
+        mishap == "restart"
+    )
 
 
 def exchanged(answer, *rounds):
@@ -243,9 +224,12 @@ def test_the_mod_alone_changes_nothing_but_warns(caplog):
 @pytest.mark.parametrize(
     ("arguments", "settings", "message"),
     [
-        ((LegacyFedAvg(),), {}, "legacy API"),
+        ((LegacyFedAvg(), "eden"), {"bits": 9}, "bits = 9: must be less than or equal to 8"),
+        ((FedAvg(), "powersgd"), {"feedback": "none"}, "needs ef or ef21"),
+        ((FedAvg(),), {"exact": [None]}, "must list arrays' names"),
+        ((FedAvg(), "nowhere.py:Codec"), {}, "there is no file"),
         ((FedAvg,), {}, "needs an instance"),
-        ((FedAvg(), "fedbif"), {}, "no codec 'fedbif'; there are thrift, signsgd"),
+        ((FedAvg(), "fedbif"), {}, "no codec 'fedbif'; there are float32, float16"),
         ((FedAvg(),), {"bits": 0}, "bits = 0: must be a number at least 0.02"),
         ((FedAvg(),), {"lanes": 2}, "no setting lanes"),
         ((FedAvg(), FixedWidth(2)), {"bits": 3}, "or else an instance"),

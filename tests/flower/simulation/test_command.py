@@ -99,22 +99,64 @@ def test_an_app_that_fails_exits_with_1(fails, message):
     assert result.stderr.splitlines()[-1] == f"error: {message} AssertionError: as asked"
 
 
-def test_a_legacy_app_with_the_mod_is_told_why_it_fails():
-    server = """
-from flwr.server import ServerAppComponents, ServerConfig
+LEGACY_SERVER = """
+import numpy as np
+from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.server import LegacyContext, ServerConfig
+from flwr.server.strategy import FedAvg
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import ServerApp
-app = ServerApp(server_fn=lambda context: ServerAppComponents(config=ServerConfig(1)))
+from fl_lightning import CompressedStrategy
+
+app = ServerApp()
+
+@app.main()
+def main(grid, context):
+    for name, workflow in {"plain": None, "secure": SecAggPlusWorkflow(3, 2)}.items():
+        first = np.random.default_rng(0).normal(size=(40, 50)).astype("f4")
+        seen = []
+        strategy = CompressedStrategy(FedAvg(
+            min_fit_clients=3, min_available_clients=3,
+            initial_parameters=ndarrays_to_parameters([first, np.arange(3.0)]),
+            evaluate_fn=lambda round_, arrays, config: seen.append(arrays[0]),
+        ))
+        DefaultWorkflow(workflow)(grid, LegacyContext(context, ServerConfig(4), strategy))
+        error = np.linalg.norm(seen[-1] - 0.9**4 * first) / np.linalg.norm(first)
+        print(name, error, strategy.traffic.saving)
 """
-    client = """
+LEGACY_CLIENT = """
 from flwr.client import ClientApp, NumPyClient
+from flwr.client.mod import secaggplus_mod
 from fl_lightning import CompressionMod
-app = ClientApp(lambda context: NumPyClient().to_client(), mods=[CompressionMod()])
+
+class Client(NumPyClient):
+    def fit(self, arrays, config):
+        assert not config
+        return [0.9 * arrays[0], arrays[1]], 1000, {}
+
+    def evaluate(self, arrays, config):
+        return float(abs(arrays[0]).mean()), 1, {}
+
+def secure_if_asked(message, context, answer):
+    is_asked = "secaggplus_configs" in message.content
+    return secaggplus_mod(message, context, answer) if is_asked else answer(message, context)
+
+app = ClientApp(lambda context: Client().to_client(), mods=[CompressionMod(), secure_if_asked])
 """
-    result = simulate(
-        *write_app(server, client), "--backend-config", '{"init_args":{"num_cpus":1}}'
+
+
+def test_a_legacy_app_is_compressed_and_secure_aggregation_is_left_alone():
+    result = simulate(*write_app(LEGACY_SERVER, LEGACY_CLIENT), "--num-supernodes", 3)
+    assert result.returncode == 0, result.stderr
+    figures = re.findall(r"^(plain|secure) (\S+) (\S+)$", result.stdout, re.MULTILINE)
+    (plain_error, plain_saving), (secure_error, secure_saving) = (
+        map(float, f[1:]) for f in figures
     )
-    assert result.returncode == 1
-    assert "this app is on Flower's legacy API" in result.stderr
+    assert plain_error < 0.2
+    assert plain_saving > 8
+    assert secure_error < 1e-4
+    assert secure_saving == pytest.approx(1, abs=0.01)
+    assert "the nodes use secure aggregation" in result.stderr
 
 
 def test_the_mod_works_in_an_app_with_its_own_strategies_and_clients():
