@@ -7,6 +7,7 @@ from pathlib import Path
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import Section
 from fl_lightning.settings.methods import METHODS
+from fl_lightning.settings.pipeline import PARTS, CodecSettings, ServerSettings, table_class
 from fl_lightning.settings.reader import DEFAULT_METHOD, TABLES
 from fl_lightning.settings.sections import DATASETS, MODELS
 
@@ -38,6 +39,17 @@ def page() -> str:
     for name, row in METHODS.items():
         if keys := [key for key in row.settings.model_fields if key != "name"]:
             text += table(f"`[method]` for `{name}`", row.settings, keys)
+    text += parts("`[uplink]` and `[downlink]`", "downlink", CodecSettings)
+    return text + parts("`[server]`", "server", ServerSettings)
+
+
+def parts(title: str, name: str, base: type[Section]) -> str:
+    """Return a table's own keys, and then those of each codec or optimizer that it can name."""
+    text = table(title, base, base.model_fields)
+    for choice in PARTS[name]:
+        cls = table_class(name, choice)
+        if keys := [key for key in cls.model_fields if key not in base.model_fields]:
+            text += table(f"{title} for `{choice}`", cls, keys)
     return text
 
 

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 from fl_lightning.errors import InputError
 from fl_lightning.units import format_bytes
 
@@ -64,6 +62,8 @@ def usable_cpus() -> int:
 
 def available_memory() -> int:
     """Return the bytes that this process and its children can still take."""
+    import psutil  # here, since the small install for the mod lacks it
+
     limits = [*_control_group_values("memory.max"), *_control_group_values("memory.limit_in_bytes")]
     used = psutil.Process().memory_info().rss
     left = [int(words[0]) - used for words in limits if words[0].isdigit()]

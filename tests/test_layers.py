@@ -3,8 +3,11 @@
 import ast
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.jobs import REPOSITORY, SMALL
 
@@ -96,14 +99,32 @@ def test_a_users_strategies_and_clients_and_ours_leave_each_other_alone(tmp_path
     )
 
 
-def test_compressing_an_app_needs_only_what_the_small_install_has():
-    loaded = loaded_after(
-        "from fl_lightning import CompressedStrategy, CompressionMod\n"
-        "from flwr.serverapp.strategy import FedAvg\n"
+def small_install():
+    """Return the packages that requirements-mod.txt brings."""
+    lines = (REPOSITORY / "requirements-mod.txt").read_text().splitlines()
+    wanted, found = [Requirement(line) for line in lines if not line.startswith("#")], set()
+    while wanted:
+        requirement = wanted.pop()
+        for extra in ["", *requirement.extras]:
+            if (key := (canonicalize_name(requirement.name), extra)) not in found:
+                found.add(key)
+                needs = map(Requirement, metadata.requires(requirement.name) or [])
+                wanted += [r for r in needs if not r.marker or r.marker.evaluate({"extra": extra})]
+    return {name for name, _ in found} | {"fl-lightning"}
+
+
+def test_compressing_an_app_needs_only_the_small_install():
+    small = small_install()
+    absent = [
+        module
+        for module, packages in metadata.packages_distributions().items()
+        if small.isdisjoint(map(canonicalize_name, packages)) and module != "tests"
+    ]
+    assert {"torch", "ray", "lightning", "scipy"} < set(absent)
+    loaded_after(
+        f"sys.modules.update(dict.fromkeys({absent}))\n"
         "from fl_lightning.settings.pipeline import CODECS\n"
         "from tests.flower.compression.apps import Walk\n"
-        "for codec in CODECS: Walk.of(w=400).run(codec=codec, rounds=2)"
+        "for codec in list(CODECS)[1:]:\n"
+        "    assert Walk.of(w=(40, 40)).run(codec=codec, rounds=3).traffic.saving > 1"
     )
-    assert "fl_lightning.flower.compression.channel" in loaded
-    heavy = {"torch", "ray", "lightning", "scipy", "psutil", "charset_normalizer", "natsort"}
-    assert heavy.isdisjoint(loaded)

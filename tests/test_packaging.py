@@ -32,3 +32,9 @@ def test_the_wheel_runs_a_shipped_config_from_another_folder(tmp_path):
 def test_the_version_that_flower_reads_is_the_packages():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     assert project["version"] == fl_lightning.__version__
+
+
+def test_the_small_install_has_the_projects_own_versions():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    whole = {line.replace("[simulation]", "") for line in project["dependencies"]}
+    assert set((REPOSITORY / "requirements-mod.txt").read_text().splitlines()[1:]) < whole

@@ -5,6 +5,7 @@ from fl_lightning.codecs.feedback import EF21, ErrorFeedback
 from fl_lightning.codecs.floats import Uncoded
 from fl_lightning.codecs.isolated import Isolated
 from fl_lightning.codecs.per_tensor import PerTensor
+from fl_lightning.codecs.round import Round
 from fl_lightning.codecs.stage import Stage
 from fl_lightning.codecs.statistics import WithStatistics
 from fl_lightning.codecs.thrift import Thrift
@@ -19,7 +20,9 @@ def build_stage(coding: Coding) -> Stage:
         return codec.towards(coding.direction)
     if isinstance(codec, Stage):
         return codec
-    stage = PerTensor(codec) if isinstance(codec, Codec) else Isolated(codec)
+    # Rounding never errs by more than its input. Its overshoot offsets the delay of feedback.
+    may_shrink = not isinstance(codec, Round)
+    stage = PerTensor(codec) if isinstance(codec, Codec) else Isolated(codec, may_shrink)
     return WithStatistics(stage) if coding.codes_statistics else stage
 
 

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -50,8 +51,12 @@ class Rescaled(Transform):
         return change
 
 
+@dataclass(frozen=True)
 class StillRows(Transform):
     """Rows that did not move, such as an embedding's unused ones, get none of the codec's noise."""
+
+    only_whole_arrays: bool = False
+    """Enough for a codec that leaves a zero as it is."""
 
     def before(self, change: Arrays, context: Context) -> tuple[Arrays, Payload]:
         parts = {}
@@ -60,7 +65,7 @@ class StillRows(Transform):
             rounding = _ROUNDING_UNITS * min(np.finfo(base.dtype).eps, np.finfo("f4").eps.item())
             rows, sizes = _as_rows(values), _as_rows(base)
             still = abs(rows).max(1) <= rounding * abs(sizes).max(1).astype(np.float64)
-            if still.any():
+            if still.all() if self.only_whole_arrays else still.any():
                 parts[f"rows/{name}"] = write_mask(~still)
         return self.after(change, parts, context), parts
 

@@ -23,6 +23,8 @@ class Isolated(Stage):
     """
 
     codec: ModelCodec
+    may_shrink: bool = True
+    """Whether feedback may scale a change down, to keep the codec's error below it."""
 
     def receiver_state(self, state: Any) -> Any:
         return state and state["receiver"]
@@ -47,6 +49,9 @@ class Isolated(Stage):
             raise TypeError(f"each value of {self._name}.encode's dict must be bytes")
         decoded, receiver = self._decode(payload, self.receiver_state(state), context)
         return Sent(payload, decoded, {"sender": sender, "receiver": receiver})
+
+    def send_closest(self, change: Arrays, state: Any, context: Context) -> Sent:
+        return (super().send_closest if self.may_shrink else self.send)(change, state, context)
 
     def decode(self, payload: Payload, state: Any, context: Context) -> tuple[Arrays, Any]:
         try:

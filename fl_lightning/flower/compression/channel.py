@@ -12,22 +12,23 @@ import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from flwr.app import ArrayRecord, RecordDict
 
-from fl_lightning.codecs.backend import Arrays, moved
-from fl_lightning.codecs.masks import write_mask
 from fl_lightning.codecs.payload import WireError, plain_size
-from fl_lightning.codecs.spec import ModelSpec, Role
 from fl_lightning.errors import InputError
 from fl_lightning.flower.compression.aggregation import MeanCheck
+from fl_lightning.flower.compression.exchanges import (
+    NodeStatus,
+    Outgoing,
+    Request,
+    SentModel,
+    StaleError,
+    whole_model,
+)
 from fl_lightning.flower.compression.frames import (
     Form,
-    read_frame,
-    with_types,
     write_frame,
     write_types,
 )
@@ -47,7 +48,6 @@ from fl_lightning.flower.compression.records import (
     weight_of,
     without_header,
 )
-from fl_lightning.wire.repairs import apply_repairs
 from fl_lightning.wire.traffic import Traffic
 
 log = logging.getLogger("flwr")
@@ -56,71 +56,21 @@ _MOST_OPEN = 16
 """Unanswered requests that are remembered, or twice those of one exchange if that is more."""
 
 
-class Outgoing(NamedTuple):
-    """A message as the strategy gave it."""
-
-    node: Hashable
-    kind: str
-    content: RecordDict
-    carrier: Any
-    """Whatever its API needs to send it again."""
-
-
-class StaleError(Exception):
-    """A node does not hold what a request builds on. It will next be sent the whole model."""
-
-    def __init__(self, outgoing: Outgoing) -> None:
-        super().__init__("the node has lost its model, and is sent it next time")
-        self.outgoing = outgoing
-
-
-class _Model(NamedTuple):
-    """One record of a request."""
-
-    lineage: int
-    version: int
-    layout: Layout
-    spec: ModelSpec
-    given: Arrays
-    replica: Arrays
-
-
-@dataclass
-class _Node:
-    number: int
-    base: int = 0
-    """The serial of the last request that it is known, or hoped, to have answered."""
-    is_hoped: bool = False
-    latest: int = 0
-    receivers: dict[str, Any] = field(default_factory=dict)
-    """The state of the uplink's codec after `base`, by record, if it has any."""
-    digest: bytes | None = None
-    """The hash of the first model that it holds. It is None until the node has been asked."""
-
-
-@dataclass(frozen=True)
-class _Request:
-    outgoing: Outgoing
-    header: Header
-    models: dict[str, _Model]
-    receivers: dict[str, Any]
-
-
 class Channel:
     def __init__(self, options: Options, *, takes_mean: bool) -> None:
         self.traffic, self._options = Traffic(), options
         self._rate = Rate(options, takes_mean=takes_mean)
         self._signature, self._session = options.signature, secrets.randbits(16)
         self._serials = itertools.count(1)
-        self._nodes: dict[Hashable, _Node] = {}
+        self._nodes: dict[Hashable, NodeStatus] = {}
         self._lineages: defaultdict[str, Lineages] = defaultdict(lambda: Lineages(options))
         self._checks: defaultdict[str, MeanCheck] = defaultdict(MeanCheck)
-        self._open: OrderedDict[int, _Request] = OrderedDict()
+        self._open: OrderedDict[int, Request] = OrderedDict()
         self._room, self._is_off, self._probes = _MOST_OPEN, options.name == "float32", True
         self._unused_patterns = set(options.exact)
 
-    def _node(self, node: Hashable) -> _Node:
-        return self._nodes.setdefault(node, _Node(len(self._nodes)))
+    def _node(self, node: Hashable) -> NodeStatus:
+        return self._nodes.setdefault(node, NodeStatus(len(self._nodes)))
 
     def count(self, direction: Any, node: Hashable, content: RecordDict) -> None:
         self.traffic.add(direction, self._node(node).number, "content", weight_of(content))
@@ -229,9 +179,9 @@ class Channel:
                 content[key] = lineage.layout.with_code(record, frame)
             else:
                 if (lane := (lineage, downlink.format.lane(node.number))) not in wholes:
-                    wholes[lane] = _whole_model(node.number, placed[key], record)
+                    wholes[lane] = whole_model(node.number, placed[key], record)
                 content[key], notes[key] = wholes[lane]
-            models[key] = _Model(
+            models[key] = SentModel(
                 lineage.number,
                 downlink.version,
                 lineage.layout,
@@ -244,13 +194,13 @@ class Channel:
                 "node %s's initial_arrays are of no use, so it is sent the model", outgoing.node
             )
         node.latest, node.digest = header.serial, b""
-        request = self._open[header.serial] = _Request(outgoing, header, models, node.receivers)
+        request = self._open[header.serial] = Request(outgoing, header, models, node.receivers)
         if not node.base:  # a whole model is too dear to send again for a lost reply
             self._acknowledge(node, request, {})
             node.is_hoped = True
         return content
 
-    def _differences(self, node: _Node, placed: Placed) -> bytes | None:
+    def _differences(self, node: NodeStatus, placed: Placed) -> bytes | None:
         """Return the frame that brings a node up to date, unless the whole model is shorter."""
         lineage, downlink = placed.lineage, placed.lineage.downlink
         form, parts = Form.CHANGE, write_types(placed.arrays, lineage.layout)
@@ -266,12 +216,12 @@ class Channel:
         frame = write_frame(form, parts | differences, lineage.layout.coded)
         return frame if len(frame) < plain_size(downlink.target) else None
 
-    def _acknowledge(self, node: _Node, request: _Request, receivers: dict[str, Any]) -> None:
+    def _acknowledge(self, node: NodeStatus, request: Request, receivers: dict[str, Any]) -> None:
         node.base, node.is_hoped, node.receivers = request.header.serial, False, receivers
         for key, model in request.models.items():
             self._lineages[key].acknowledge(node.number, model.lineage, model.version)
 
-    def _forget(self, node: _Node) -> None:
+    def _forget(self, node: NodeStatus) -> None:
         node.base, node.is_hoped, node.receivers = 0, False, {}
         for lineages in self._lineages.values():
             lineages.forget(node.number)
@@ -310,7 +260,7 @@ class Channel:
         self.traffic.uncompressed_bytes += weight_of(content)
         return content
 
-    def _unpack(self, node: _Node, header: Header, content: RecordDict) -> RecordDict:
+    def _unpack(self, node: NodeStatus, header: Header, content: RecordDict) -> RecordDict:
         request = self._open.pop(header.serial, None) if header.session == self._session else None
         if request is None:
             raise WireError("it answers a request that has been answered or given up on")
@@ -336,7 +286,9 @@ class Channel:
                 continue
             if (frame := code_of(record)) is not None:
                 model, seed = request.models[answered], request.header.key(key)
-                arrays, receivers[key] = self._decoded(frame, model, receivers.get(key), seed)
+                arrays, receivers[key] = model.read_reply(
+                    frame, self._options, receivers.get(key), seed
+                )
                 content[key] = record = model.layout.restored(record, arrays)
                 self._checks[answered].add(arrays, model.given, _numbers(content))
                 self._rate.note_reply(len(frame), arrays)
@@ -345,31 +297,6 @@ class Channel:
         if is_latest:
             self._acknowledge(node, request, receivers)
         return content
-
-    def _decoded(self, frame: bytes, model: _Model, state: Any, key: int) -> tuple[Arrays, Any]:
-        """A node's change is added to the strategy's own model, which its replica only nears."""
-        payload = read_frame(frame, model.layout.coded)
-        if payload.keys() <= {"types"}:  # the node gave back what it was given
-            return with_types(model.given, payload, model.layout), state
-        parameters = set(model.spec.names(Role.PARAMETER))
-        uplink = self._options.uplink(model.spec)
-        update, state = uplink.decode(payload, model.replica, state, key, parameters)
-        arrays = {
-            n: moved(x, update[n]) if n in parameters else update[n] for n, x in model.given.items()
-        }
-        arrays = apply_repairs(arrays, model.replica, payload, uplink.coded.shapes)
-        return with_types(arrays, payload, model.layout), state
-
-
-def _whole_model(node: int, placed: Placed, record: ArrayRecord) -> tuple[ArrayRecord, bytes]:
-    """Return the replica of a node's lane as an ordinary record, and the frame that goes with it."""
-    downlink, layout = placed.lineage.downlink, placed.lineage.layout
-    parts = write_types(placed.arrays, layout) | downlink.opening(node)
-    parts["lane"] = bytes([downlink.format.lane(node)])
-    parts["exact"] = write_mask(np.array([dtype is None for dtype in layout.dtypes.values()]))
-    if (replica := downlink.lane_of(node).replica) is not placed.arrays:
-        record = layout.restored(layout.with_code(record, b""), replica)
-    return record, write_frame(Form.WHOLE, parts)
 
 
 def _one_for_each_node(batch: Sequence[Outgoing]) -> list[list[int]]:

@@ -1,7 +1,8 @@
 """A payload as one byte string, since each Flower array costs hundreds of bytes of framing.
 
 A frame is its form, then for each part its link of the chain, the number of its name and its length
-as variable-length integers, and its bytes. A CRC-32 ends it.
+as variable-length integers, and its bytes. A CRC-32 ends it. The usual frame, one change in
+Thrift's code, has a CRC-32 of its own, and so is a letter and that code.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ _OF_A_RECORD = (
     *("rate/", "statistics/", "codes/", "codes/model"),
 )
 _OF_AN_ARRAY = ("codes", "plain", "zeros", "rows", "scale")
+_LONE_PARTS = {b"u": "codes/model", b"d": "codes/model@0"}
 
 
 class Form(Enum):
@@ -34,6 +36,9 @@ def _part_names(arrays: Sequence[str]) -> list[str]:
 
 def write_frame(form: Form, payload: Payload, arrays: Sequence[str] = ()) -> bytes:
     """`arrays` names the coded arrays, which the reader must know too."""
+    for letter, name in _LONE_PARTS.items():
+        if form == Form.CHANGE and payload.keys() == {name}:
+            return letter + payload[name]
     numbers, pieces = {name: i for i, name in enumerate(_part_names(arrays))}, [form.value]
     for linked, data in payload.items():
         name, _, link = (linked, "", "-1") if linked in numbers else linked.rpartition("@")
@@ -43,7 +48,7 @@ def write_frame(form: Form, payload: Payload, arrays: Sequence[str] = ()) -> byt
 
 def form_of(frame: bytes) -> Form:
     try:
-        return Form(frame[:1])
+        return Form.CHANGE if frame[:1] in _LONE_PARTS else Form(frame[:1])
     except ValueError:
         raise WireError("the code is damaged") from None
 
@@ -51,6 +56,8 @@ def form_of(frame: bytes) -> Form:
 def read_frame(frame: bytes, arrays: Sequence[str] = ()) -> Payload:
     if frame == Form.CHANGE.value:
         return {}
+    if name := _LONE_PARTS.get(frame[:1]):
+        return {name: frame[1:]}
     data, names, payload, at = unseal(frame, len(arrays)), _part_names(arrays), {}, 1
     while at < len(data):
         link, at = _read_varint(data, at)

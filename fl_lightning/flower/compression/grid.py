@@ -8,7 +8,8 @@ from flwr.app import Error, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fl_lightning.codecs.payload import WireError
-from fl_lightning.flower.compression.channel import Channel, Outgoing, StaleError
+from fl_lightning.flower.compression.channel import Channel
+from fl_lightning.flower.compression.exchanges import Outgoing, StaleError
 from fl_lightning.flower.compression.records import weight_of
 from fl_lightning.flower.compression.wrapper import PROBE_SECONDS
 from fl_lightning.wire.flower_private import ErrorCode, make_message

@@ -13,7 +13,8 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg, Strategy
 
 from fl_lightning.codecs.payload import WireError
-from fl_lightning.flower.compression.channel import Channel, Outgoing, StaleError
+from fl_lightning.flower.compression.channel import Channel
+from fl_lightning.flower.compression.exchanges import Outgoing, StaleError
 from fl_lightning.flower.compression.legacy_records import tensors_of, to_content, values_of
 from fl_lightning.flower.compression.options import Options
 from fl_lightning.flower.compression.wrapper import PROBE_SECONDS, RESEND_SECONDS, Wrapper

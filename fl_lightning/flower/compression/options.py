@@ -28,6 +28,7 @@ CAREFUL_BITS = 2.6
 _THRIFT_LANES = 5
 _OURS: tuple[str, ...] = ("feedback", "statistics")
 _FIXED_RANGE = ("thrift", "float16")
+_KEEP_ZEROS = ("float16", "bfloat16", "qsgd", "round", "topk")
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Options:
 
     def _guarded(self, coding: Coding) -> Stage:
         stage = build_stage(coding)
-        return StillRows(Rescaled(stage) if self.name in _FIXED_RANGE else stage)
+        stage = Rescaled(stage) if self.name in _FIXED_RANGE else stage
+        return StillRows(stage, only_whole_arrays=self.name in _KEEP_ZEROS)
 
     @property
     def signature(self) -> int:

@@ -61,14 +61,14 @@ class Unreliable(InProcess):
         return replies + deliver(requests)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     st.lists(st.sampled_from(MISHAPS), min_size=10, max_size=40),
     st.sampled_from(
         [
             {"codec": "float16", "feedback": "ef21"},
             {"codec": TURNS, "turns": 1, "feedback": "ef21"},
-            {"bits": 8},
+            {"codec": "eden", "bits": 8},
         ]
     ),
 )

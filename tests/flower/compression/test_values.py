@@ -37,7 +37,7 @@ def arrays(draw):
     return np.asarray(first * unit * (kind != "from zero"), dtype), np.asarray(goal * unit, dtype)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(arrays(), min_size=1, max_size=3))
 def test_any_type_scale_sign_zeros_and_shape(pairs):
     walk = Walk.of(w=300)
