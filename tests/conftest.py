@@ -9,6 +9,8 @@ from hypothesis import settings
 _home = tempfile.TemporaryDirectory(prefix="fl-home-")
 Path(_home.name, "ray_bootstrap_config.yaml").write_text("{}")
 os.environ["HOME"] = _home.name
+# Tests run side by side, and threads that wait for a busy core spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
