@@ -14,6 +14,8 @@ from fl_lightning.codecs.codes import code_stream, to_signed, to_unsigned
 from fl_lightning.codecs.entropy import Reader, Writer, seal, unseal
 
 _HEADER = struct.Struct("<fB")
+_SMALL_TENSOR = 500
+"""A tensor of up to so many values has a step of at most 1. It costs little, and acts on much."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Round(ModelCodec):
 
     step: Annotated[
         float, Field(ge=0.01, le=100, description="The spacing, over a tensor's root mean square.")
-    ] = 3.0
+    ] = 3.2
 
     def encode(self, change: Arrays, state: Any, context: Context) -> tuple[bytes, Any]:
         headers, writer = b"", Writer()
@@ -49,7 +51,8 @@ class Round(ModelCodec):
         return change, state
 
     def _spacing(self, values: np.ndarray) -> float:
-        spacing = self.step * math.sqrt(np.square(values, dtype=np.float64).mean())
+        step = min(self.step, 1) if values.size <= _SMALL_TENSOR else self.step
+        spacing = step * math.sqrt(np.square(values, dtype=np.float64).mean())
         peak = float(np.abs(values).max())
         # Values of one size would all round to zero, however long their error were fed back.
         return float(np.float32(spacing if peak > 0.501 * spacing else peak))
