@@ -1,13 +1,13 @@
 """DAdaQuant's client: use the width that the server chose, and report the received model's loss."""
 
 import torch
-import torch.nn.functional as F
 
 from fl_lightning.codecs.payload import Payload, decode_count, encode_number, part
-from fl_lightning.data.batches import Shard, in_order
-from fl_lightning.data.items import classify
+from fl_lightning.data.batches import InOrder, Shard
+from fl_lightning.data.items import predict
 from fl_lightning.models.tensors import assign
 from fl_lightning.settings.whole_model import DAdaQuantSettings
+from fl_lightning.tasks.base import build_task
 from fl_lightning.wire.pipeline import build_uplink
 from fl_lightning.wire.replica import Replica
 from fl_lightning.wire.uplink import Uplink
@@ -28,9 +28,12 @@ class DAdaQuantClient(FedAvgClient[DAdaQuantSettings]):
     def _loss(self, shard: Shard) -> float:
         self.model.eval()
         total, size = torch.zeros((), device=self.device), self.config.train.batch_size
-        draw = shard.draw("received loss")
+        draw, terms = shard.draw("received loss"), torch.zeros_like(total)
+        task = build_task(shard.task)
         with draw.as_default(self.device):
-            for batch in in_order(shard.examples, shard.normalise, size, draw):
-                total += F.cross_entropy(*classify(self.model, batch), reduction="sum")
+            for batch in InOrder(shard.examples, shard.normalise, size, draw):
+                scores, targets = predict(self.model, batch, task)
+                sums, counts = task.summed_losses(scores, targets)
+                total, terms = total + task.total_loss(scores, targets, sums), terms + counts.sum()
         require_finite([total])
-        return float(total) / len(shard)
+        return float(total) / max(1, float(terms))

@@ -15,21 +15,22 @@ from fl_lightning.codecs.payload import Payload, decode_count, encode_plain
 from fl_lightning.codecs.quantizers import at_width
 from fl_lightning.codecs.torch_backend import TorchBackend
 from fl_lightning.data.batches import Batches, Shard
-from fl_lightning.data.items import inputs_of, label_key
+from fl_lightning.data.items import arguments_of, labels_of
 from fl_lightning.models.custom import in_training
-from fl_lightning.models.optimizer import Sgd
+from fl_lightning.models.lightning_setup import fabric_on
+from fl_lightning.models.optimizer import build_optimizer, clip_gradients
 from fl_lightning.models.split import halves, narrowed, width_last
 from fl_lightning.models.tensors import Tensors, assign, tensors_of, trained_names
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.settings.split import SplitSettings
+from fl_lightning.tasks.base import build_task
 from fl_lightning.wire.activations import write_batch
 from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.state import ClientState
 
 from .base import Client, require_finite
-from .lightning_setup import fabric_on
 
 
 class Front(LightningModule):
@@ -37,7 +38,7 @@ class Front(LightningModule):
 
     def __init__(self, layers: nn.Module, settings: TrainSettings) -> None:
         super().__init__()
-        self.layers, self.optimizer = layers, Sgd(layers.parameters(), settings)
+        self.layers, self.optimizer = layers, build_optimizer(layers.parameters(), settings)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return cast(Tensor, self.layers(inputs))
@@ -71,7 +72,7 @@ class SplitClient(Client[SplitSettings]):
         live: _Live = state.live or self._revive(shard, state)
         if opens_round or live.batches is None:
             count = self.settings.examples(self.group_of[shard.client], len(shard))
-            live.batches = Batches(shard, round_, self.config.train.local_epochs, count)
+            live.batches = Batches(shard, round_, count)
 
         if opens_round:
             received = self.fronts.read(payload, live.tensors)
@@ -98,15 +99,15 @@ class SplitClient(Client[SplitSettings]):
 
     def _forward(self, live: _Live, round_: int, shard: Shard, step: int) -> tuple[Tensor, Payload]:
         batch = cast(Batches, live.batches)[step]
-        (inputs,), labels = inputs_of(batch)[0], batch[label_key(batch)]
+        task, named = build_task(shard.task), shard.task.label_key
+        (inputs,), _ = arguments_of(live.front.layers, batch, named)
+        labels = task.targets(labels_of(batch, named))
         with shard.draw("dropout", round_, step).as_default(self.device), self.fabric.autocast():
             activations = live.front(inputs).float()
         require_finite([activations])
         kept = self.settings.kept(self.group_of[shard.client], activations[0].numel())
         generator = shard.draw("activations", round_, step).for_torch(self.device)
-        return write_batch(
-            width_last(activations), labels, len(shard.task.classes), kept, self.codec, generator
-        )
+        return write_batch(width_last(activations), labels, task, kept, self.codec, generator)
 
     def _backward(self, data: bytes, live: _Live, round_: int, shard: Shard, step: int) -> None:
         sent, live.sent = live.sent, None
@@ -119,13 +120,14 @@ class SplitClient(Client[SplitSettings]):
         gradients = self.codec.decode(data, sent.shape, TorchBackend(self.device))
         if sent.requires_grad:  # or the whole front is frozen
             self.fabric.backward(sent, gradients)
+        clip_gradients(live.front.parameters(), self.config.train)
         live.front.optimizer.step(self.config.train.lr * self.config.train.lr_factor(round_))
 
     def _revive(self, shard: Shard, state: ClientState) -> _Live:
         front, _ = halves(self.model)
         layers = in_training(narrowed(front, self.settings.width(self.group_of[shard.client])))
         module = Front(layers, self.config.train)
-        tensors, momentum = tensors_of(layers), module.optimizer.momentum()
+        tensors, momentum = tensors_of(layers), module.optimizer.state()
         for slot, own in {"front": tensors, "momentum": momentum}.items():
             assign(own, state.get(slot) or {})
             state.keep(slot, own)

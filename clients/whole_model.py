@@ -4,31 +4,31 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload, encode_count, encode_number
 from fl_lightning.data.batches import Batches, Shard
-from fl_lightning.data.items import classify
+from fl_lightning.data.items import predict
 from fl_lightning.models.custom import lightning_package
 from fl_lightning.models.devices import at_precision
-from fl_lightning.models.optimizer import Sgd
+from fl_lightning.models.lightning_setup import fit, trainer_on
+from fl_lightning.models.optimizer import Sgd, build_optimizer, clip_gradients
 from fl_lightning.models.tensors import Tensors, assign, tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.tasks.base import Task, build_task
 
 from .base import Client, S, require_finite
 from .custom_training import fit_own
-from .lightning_setup import fit, trainer_on
 from .proximal import ProximalTerm
 from .virtual_bits import VirtualBits
 
 STEPS_A_CALL = 64
 
 
-class Classifier(LightningModule):
-    """One round of SGD on cross-entropy. The optimizer starts afresh.
+class OneRound(LightningModule):
+    """One round of training on the task's loss. The optimizer starts afresh.
 
     The Trainer hands over a stretch of steps at a time, because its hooks around each one would
     add a seventh to a small model's round.
@@ -37,6 +37,7 @@ class Classifier(LightningModule):
     def __init__(
         self,
         model: nn.Module,
+        task: Task,
         batches: Batches,
         settings: TrainSettings,
         round_: int,
@@ -45,8 +46,8 @@ class Classifier(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.model, self.settings, self.bits = model, settings, bits
-        self.batches = batches
-        self.optimizer = Sgd(model.parameters(), settings)
+        self.task, self.batches = task, batches
+        self.optimizer = build_optimizer(model.parameters(), settings)
         self.proximal = ProximalTerm(model.parameters(), settings.proximal)
         self.lr = settings.lr * settings.lr_factor(round_)
         self.loss_sum: Tensor | float = 0.0
@@ -57,16 +58,27 @@ class Classifier(LightningModule):
             if self.trainer.received_sigterm:
                 break
             with at_precision(self.trainer.strategy.root_device, settings.precision):
-                logits, labels = classify(self.model, batches[step])
-                loss = F.cross_entropy(logits, labels)
+                loss = self.task.loss(*predict(self.model, batches[step], self.task))
             loss.backward()
             self.proximal.add_gradient(self.model.parameters())
+            clip_gradients(self.model.parameters(), settings)
+            self._step()
+            # On the device, which is not waited for.
+            total = total + loss.detach() * batches.sizes[step]
+        self.loss_sum = total
+
+    def _step(self) -> None:
+        if isinstance(self.optimizer, Sgd):
             # Each takes its weight's gradient away, so the optimizer leaves that weight alone.
             for virtual_bits in self.bits:
-                virtual_bits.step(self.lr, settings)
+                virtual_bits.step(self.lr, self.settings)
             self.optimizer.step(self.lr)
-            total = total + loss.detach() * len(labels)  # on the device, which is not waited for
-        self.loss_sum = total
+            return
+        for virtual_bits in self.bits:
+            virtual_bits.lend()
+        self.optimizer.step(self.lr)
+        for virtual_bits in self.bits:
+            virtual_bits.take_back()
 
     def configure_optimizers(self) -> None:
         """Give the Trainer none: `training_step` steps its own."""
@@ -98,25 +110,30 @@ class LocalTraining:
         """
         assign(self.tensors, weights)
         settings, versions = self.config.train, {n: p._version for n, p in self._frozen.items()}
-        batches = Batches(shard, round_, settings.local_epochs)
+        batches = Batches(shard, round_)
         with shard.draw("dropout", round_).as_every_default(self.device):
             if package := lightning_package(self.model):
-                total = fit_own(self.model, package, batches, self.device, settings, round_, bits)
+                total, count = fit_own(
+                    self.model, package, batches, self.device, settings, round_, bits
+                )
             else:
-                module = Classifier(self.model, batches, settings, round_, bits)
+                module = OneRound(
+                    self.model, build_task(shard.task), batches, settings, round_, bits
+                )
                 # Building one costs as much as a small model's step. One that fails is not kept.
                 trainer, self._trainer = self._trainer, None
                 trainer = trainer or trainer_on(self.device)
                 fit(trainer, module, range(0, len(batches), STEPS_A_CALL))
-                self._trainer, total = trainer, module.loss_sum
+                self._trainer, total, count = trainer, module.loss_sum, sum(batches.sizes)
         for name, parameter in self._frozen.items():
             if parameter._version != versions[name]:
                 raise RuntimeError(f"{name} was frozen, and so is never sent, but it has changed")
         if self.config.model.is_own:
             self._follow_the_model()
-        loss = torch.as_tensor(total, device=self.device) / (settings.local_epochs * len(shard))
+        loss = torch.as_tensor(total, device=self.device) / max(1, count)
         require_finite([loss, *self.tensors.values()])
-        return {"examples": encode_count(len(shard)), "loss": encode_number(float(loss))}
+        told = encode_number(float(loss)) if count else b""  # a module's step may return none
+        return {"examples": encode_count(len(shard)), "loss": told}
 
     def _follow_the_model(self) -> None:
         """A model may assign new buffers as it trains. New parameters would never be sent."""

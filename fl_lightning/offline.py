@@ -10,6 +10,7 @@ def silence_telemetry() -> None:
     """Turn off telemetry and update checks. Must run before Flower or Ray is imported."""
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 

@@ -47,6 +47,6 @@ def average_replies(
         with reading(client):
             count = decode_count(part(payload, "examples"))
             mean.add(decode(client, payload), count)
-            loss += count * decode_number(part(payload, "loss"))
-        examples += count
+            if told := part(payload, "loss"):
+                loss, examples = loss + count * decode_number(told), examples + count
     return mean.result(like), {"train_loss": loss / examples} if examples else {}

@@ -13,12 +13,12 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from fl_lightning.codecs.payload import Payload, WireError, plain_size
-from fl_lightning.data.examples import Task
 from fl_lightning.errors import RunError
 from fl_lightning.models.tensors import Tensors, copy_of, layer_weights, share_equal, tensors_of
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.method_settings import MethodSettings
+from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.messages import from_record, requests
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
@@ -60,7 +60,7 @@ class FederatedStrategy(Strategy, Generic[S]):
     device = torch.device("cpu")
     """Where the server computes."""
 
-    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
+    def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         self.config, self.task, self.roster = config, task, roster
         self.settings = cast(S, config.method)
         self.weights = copy_of(tensors_of(model))
@@ -101,6 +101,8 @@ class FederatedStrategy(Strategy, Generic[S]):
         model = plain_size(self.weights)
         # A FedAvg reply also holds a count and a loss.
         float32 = traffic.turns("downlink") * model + traffic.turns("uplink") * (model + 8)
+        if self.config.model.name == "huggingface":  # its first model is a version and a checksum
+            float32 -= self.config.clients_per_round * (model - 8)
         return {"saving": float32 / traffic.total()}
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from torch import nn
 
 from fl_lightning.codecs.packing import MAX_BITS
 from fl_lightning.codecs.payload import Payload, decode_number, encode_count, part
-from fl_lightning.data.examples import Task
 from fl_lightning.models.tensors import Tensors
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import DAdaQuantSettings
+from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.pipeline import build_uplink
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.uplink import Uplink
@@ -53,7 +53,7 @@ class Schedule:
 class DAdaQuant(FedAvg[DAdaQuantSettings]):
     columns = ("scheduled_bits", "received_loss")
 
-    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
+    def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
         self.schedule = Schedule(self.settings.min_bits)
         self._widths: dict[int, int] = {}

@@ -10,15 +10,15 @@ from typing import Any
 
 from torch import nn
 
-from fl_lightning.codecs.payload import Payload, encode_count
+from fl_lightning.codecs.payload import Payload, checksum, encode_count
 from fl_lightning.codecs.spec import Role
-from fl_lightning.data.examples import Task
 from fl_lightning.errors import RunError
 from fl_lightning.models.build import is_pretrained
 from fl_lightning.models.tensors import Tensors, all_finite, spec_of
 from fl_lightning.plugins.construction import construct
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.pipeline import OPTIMIZERS
+from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.downlink import Downlink
 from fl_lightning.wire.pipeline import build_downlink_format, build_uplink, uplink_key
 from fl_lightning.wire.roster import Roster
@@ -32,7 +32,7 @@ from .optimizers import ServerOptimizer, Sgd
 
 
 class FedAvg(DifferenceStrategy[S]):
-    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
+    def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
         self.spec = spec_of(model)
         self.up = self.build_uplink()
@@ -48,6 +48,7 @@ class FedAvg(DifferenceStrategy[S]):
         self.optimizer_states: dict[str, dict[str, Any]] = {}
         self.receivers: dict[int, tuple[int, Any]] = {}
         """Where the uplink's codec has state here: for each client, its last round, and that."""
+        self._lack_checkpoint: set[int] = set()
         self.moving = self._moving()
         if has_bit_widths(self.up):
             self.columns = (*BitWidths.COLUMNS, *self.columns)
@@ -71,12 +72,19 @@ class FedAvg(DifferenceStrategy[S]):
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
         if self.down.version == 0:  # Flower's `Strategy.start` may have brought other weights
             self.down.start_from(self.weights)
-        payloads = {client: self.down.payload_for(client) for client in clients}
+        loading = set(clients) - self._lack_checkpoint if self._skips_model(round_) else set()
+        check = {"base": encode_count(0), "checksum": checksum(self.weights)} if loading else {}
+        payloads = {k: check if k in loading else self.down.payload_for(k) for k in clients}
         for client in self.receivers.keys() & payloads:
             payloads[client] = payloads[client] | {"turn": encode_count(self.receivers[client][0])}
         return payloads
 
+    def _skips_model(self, round_: int) -> bool:
+        """A checkpoint that every client loads is only checked. A coded downlink does so anyway."""
+        return round_ == 1 and self.down.is_lossless and self.config.model.name == "huggingface"
+
     def forget(self, client: int) -> None:
+        self._lack_checkpoint.add(client)
         self.down.forget(client)
 
     def decode(self, round_: int, client: int, payload: Payload) -> Tensors:

@@ -12,11 +12,11 @@ from torch import nn
 from fl_lightning.codecs.codes import read_codes
 from fl_lightning.codecs.payload import Payload, checksum, part, read_plain, size_of, write_plain
 from fl_lightning.codecs.torch_backend import TORCH
-from fl_lightning.data.examples import Task
 from fl_lightning.models.tensors import Tensors, bit_trained, share_equal
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
+from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
 from fl_lightning.wire.ledger import Ledger
 from fl_lightning.wire.roster import Roster
@@ -32,7 +32,7 @@ log = logging.getLogger("fl_lightning")
 class FedBiF(DifferenceStrategy[FedBiFSettings]):
     columns = ("sparsity",)
 
-    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
+    def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
         self.quantized = bit_trained(model, last=self.settings.quantize == "all")
         if not self.quantized:

@@ -6,7 +6,7 @@ neighbouring widths up to w,
     KL(wide ‖ narrow) + α · KL(narrow ‖ wide, over the wider width's under-represented classes)
 
 on calibrated logits, with the teacher detached in each. That is Eq. 9 to 11 of the paper's
-appendix, for any number of groups.
+appendix, for any number of groups. A task without classes uses its own divergence for both terms.
 """
 
 from collections.abc import Mapping
@@ -19,14 +19,10 @@ from torch import Tensor
 
 from fl_lightning.models.split import as_input, width_last
 from fl_lightning.settings.split import HeteroSFLSettings
+from fl_lightning.tasks.base import Task
 
 from .split import JoinedBatch, SplitLearning
-from .split_losses import (
-    calibrated_loss,
-    distillation,
-    distillation_over,
-    under_represented,
-)
+from .split_losses import calibrated, distillation_over, under_represented
 
 
 def shared_losses(
@@ -34,24 +30,29 @@ def shared_losses(
     batch: JoinedBatch,
     rare: Mapping[int, Tensor],
     settings: HeteroSFLSettings,
+    task: Task,
 ) -> Tensor:
     """`logits[w]` covers the examples of width w and of all wider ones, which end the batch."""
     own = []
     for width, values in logits.items():
         rows = batch.rows[width]
         count = rows.stop - rows.start
-        own.append(calibrated_loss(values[:count], batch.labels[rows], batch.offsets[rows]))
+        if count:
+            scores = calibrated(values[:count], batch.offsets[rows])
+            own.append(task.example_losses(scores, batch.labels[rows]))
     losses = torch.cat(own)
     for narrower, wider in pairwise(logits):
         labels, offsets = (t[batch.rows[wider].start :] for t in (batch.labels, batch.offsets))
-        wide, narrow = logits[wider] - offsets, logits[narrower][-len(labels) :] - offsets
+        wide, narrow = (calibrated(logits[w][-len(labels) :], offsets) for w in (wider, narrower))
         if settings.w2n:
-            terms = distillation(student=narrow, teacher=wide)
+            terms = task.divergence(student=narrow, teacher=wide)
         else:
-            terms = F.cross_entropy(narrow, labels, reduction="none")
-        terms = terms + settings.alpha * distillation_over(
-            rare[wider], student=wide, teacher=narrow
-        )
+            terms = task.example_losses(narrow, labels)
+        if task.spec.has_classes:
+            back = distillation_over(rare[wider], student=wide, teacher=narrow)
+        else:
+            back = task.divergence(student=wide, teacher=narrow)
+        terms = terms + settings.alpha * back
         losses = losses + F.pad(terms, (len(losses) - len(terms), 0))
     return losses
 
@@ -64,9 +65,11 @@ class HeteroSFL(SplitLearning):
                 # A narrower width is a slice of what arrived, so it costs no traffic.
                 held = torch.arange(self.widths[-1], device=self.device) < width
                 inputs = as_input(width_last(batch.activations[rows.start :]) * held)
-                logits[width] = self.back(inputs, width)
+                logits[width] = self.scores(inputs, width)
         rare = {width: self.rare_classes(width) for width in list(logits)[1:]}
-        return shared_losses(logits, batch, rare, cast(HeteroSFLSettings, self.settings))
+        return shared_losses(
+            logits, batch, rare, cast(HeteroSFLSettings, self.settings), self.objective
+        )
 
     def rare_classes(self, width: int) -> Tensor:
         """Return which classes are under-represented among the clients that reach `width`."""

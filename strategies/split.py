@@ -18,13 +18,14 @@ from torch import Tensor, nn
 from fl_lightning.codecs.payload import Payload, decode_plain, encode_count, part
 from fl_lightning.codecs.quantizers import at_width
 from fl_lightning.codecs.torch_backend import TORCH
-from fl_lightning.data.examples import Task
 from fl_lightning.errors import RunError
-from fl_lightning.models.split import ENCODER, as_input, halves, output_shape
+from fl_lightning.models.split import ENCODER, as_input, halves, output_shape, output_width
 from fl_lightning.models.tensors import Tensors, assign, copy_of, tensors_of, trained_names
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
+from fl_lightning.tasks.base import build_task
+from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.activations import Received, read_batch
 from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
@@ -34,7 +35,7 @@ from fl_lightning.wire.traffic import Traffic
 from .averaging import WeightedMean
 from .base import FederatedStrategy, Metrics, Replies, reading
 from .split_back import Back
-from .split_losses import calibrated_loss, calibration_offsets
+from .split_losses import calibrated, calibration_offsets
 from .split_reductions import reductions
 
 
@@ -54,8 +55,11 @@ class JoinedBatch:
 class SplitLearning(FederatedStrategy[SplitSettings]):
     """`weights` is the averaged front."""
 
-    def __init__(self, config: Config, task: Task, model: nn.Module, roster: Roster) -> None:
+    def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
+        self.objective = build_task(task)
+        self._classes = max(task.outputs, output_width(model, task)) if task.has_classes else 0
+        """Those that the model has an output for."""
         front, back = halves(model)
         self.weights = copy_of(tensors_of(front))
         *self._area, widest = output_shape(front, task)
@@ -102,7 +106,7 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
         generator = Draw(self.config.seed, "downlink", round_).for_torch()
         fronts = {width: self.fronts.write(self._front(width), generator) for width in self.widths}
-        ask = {"counts": encode_count(len(self.task.classes))}
+        ask = {"counts": encode_count(self._classes)} if self._classes else {}
         return {k: fronts[self.width_of[k]] | ({} if k in self.counts else ask) for k in clients}
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
@@ -120,15 +124,17 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
         """Return each example's loss: here the calibrated one, at its client's own width."""
         return torch.cat(
             [
-                calibrated_loss(
-                    self.back(batch.activations[rows], width),
+                self.objective.example_losses(
+                    calibrated(self.scores(batch.activations[rows], width), batch.offsets[rows]),
                     batch.labels[rows],
-                    batch.offsets[rows],
                 )
                 for width, rows in batch.rows.items()
                 if rows.stop > rows.start
             ]
         )
+
+    def scores(self, activations: Tensor, width: int) -> Tensor:
+        return self.objective.scores(self.back(activations, width))
 
     def _step(self, batches: Mapping[int, Received], round_: int, step: int) -> float:
         """Step on the mean loss of the joined batch, and return the sum."""
@@ -166,21 +172,17 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
         )
 
     def _read(self, client: int, reply: Payload, count: int) -> Received:
-        classes, shape = len(self.task.classes), (*self._area, self.width_of[client])
+        classes, shape = self._classes, (*self._area, self.width_of[client])
         kept = self.settings.kept(self.group_of[client], math.prod(shape))
         with reading(client):
             if client not in self.counts:
-                counts = decode_plain(part(reply, "counts"), [classes], "int32", TORCH)
-                self.counts[client] = counts.long()
-            return read_batch(reply, count, shape, classes, kept, self.codec, self.device)
+                data = part(reply, "counts") if classes else b""
+                self.counts[client] = decode_plain(data, [classes], "int32", TORCH).long()
+            return read_batch(reply, count, shape, self.objective, kept, self.codec, self.device)
 
     def _batch_sizes(self, client: int) -> list[int]:
-        train = self.config.train
         count = self.settings.examples(self.group_of[client], self.roster.sizes[client])
-        epoch = [
-            min(train.batch_size, count - start) for start in range(0, count, train.batch_size)
-        ]
-        return epoch * train.local_epochs
+        return self.config.train.batch_sizes(count)
 
     def _front(self, width: int) -> Tensors:
         return {n: t[:width] if n == self._encoder else t for n, t in self.weights.items()}

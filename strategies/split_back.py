@@ -9,7 +9,7 @@ from fl_lightning.data.batches import row_major
 from fl_lightning.models.build import place
 from fl_lightning.models.custom import in_training
 from fl_lightning.models.devices import at_precision, own_device
-from fl_lightning.models.optimizer import Sgd
+from fl_lightning.models.optimizer import build_optimizer, clip_gradients
 from fl_lightning.models.split import with_own_norms
 from fl_lightning.models.tensors import Tensors, tensors_of
 from fl_lightning.settings.config import Config
@@ -23,7 +23,7 @@ class Back:
         place(layers, self.device, config.model)
         self._row_major = config.model.is_own
         self._backs = nn.ModuleDict({str(width): with_own_norms(layers) for width in widths})
-        self._optimizer = Sgd(in_training(self._backs).parameters(), config.train)
+        self._optimizer = build_optimizer(in_training(self._backs).parameters(), config.train)
 
     def __call__(self, activations: Tensor, width: int) -> Tensor:
         activations = row_major(activations) if self._row_major else activations
@@ -34,6 +34,7 @@ class Back:
         settings = self._settings
         lr = settings.lr if settings.server_lr == "auto" else settings.server_lr
         loss.backward()
+        clip_gradients(self._backs.parameters(), settings)
         self._optimizer.step(lr * settings.lr_factor(round_))
 
     def tensors(self, width: int) -> Tensors:
@@ -41,5 +42,5 @@ class Back:
 
     def state(self) -> Tensors:
         """Return the live tensors that a checkpoint saves and restores."""
-        momentum = self._optimizer.momentum()
+        momentum = self._optimizer.state()
         return tensors_of(self._backs) | {f"momentum.{key}": m for key, m in momentum.items()}

@@ -1,8 +1,9 @@
 """The split server's loss terms. Each returns one value an example."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from fl_lightning.tasks.base import kl_divergence
 
 
 def calibration_offsets(counts: Tensor, tau: float, floor: float) -> Tensor:
@@ -10,20 +11,15 @@ def calibration_offsets(counts: Tensor, tau: float, floor: float) -> Tensor:
     return tau * counts.float().clamp(min=floor) ** -0.25
 
 
-def calibrated_loss(logits: Tensor, labels: Tensor, offsets: Tensor) -> Tensor:
-    return F.cross_entropy(logits - offsets, labels, reduction="none")
-
-
-def distillation(student: Tensor, teacher: Tensor) -> Tensor:
-    """Return KL(teacher ‖ student). The teacher gets no gradient."""
-    target = teacher.detach().log_softmax(1)
-    return (target.exp() * (target - student.log_softmax(1))).sum(1)
+def calibrated(scores: Tensor, offsets: Tensor) -> Tensor:
+    """Only a task with classes has offsets."""
+    return scores - offsets if offsets.numel() else scores
 
 
 def distillation_over(classes: Tensor, student: Tensor, teacher: Tensor) -> Tensor:
-    """Return `distillation` over the masked classes, with all others merged into one bucket."""
+    """Return KL(teacher ‖ student) over the masked classes, with all others as one bucket."""
     if classes.all():  # the mask is on the host
-        return distillation(student, teacher)
+        return kl_divergence(student, teacher)
     order = (~classes).argsort(stable=True).to(student.device, non_blocking=True)
     count = int(classes.sum())
 
@@ -31,7 +27,7 @@ def distillation_over(classes: Tensor, student: Tensor, teacher: Tensor) -> Tens
         logits = logits.index_select(1, order)
         return torch.cat([logits[:, :count], logits[:, count:].logsumexp(1, keepdim=True)], 1)
 
-    return distillation(bucketed(student), bucketed(teacher))
+    return kl_divergence(bucketed(student), bucketed(teacher))
 
 
 def under_represented(held: Tensor, total: Tensor, theta: float) -> Tensor:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, cast
 
-from fl_lightning.data.examples import Task
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
-from fl_lightning.wire.activations import label_type
+from fl_lightning.tasks.base import build_task
+from fl_lightning.tasks.spec import TaskSpec
+from fl_lightning.wire.activations import label_bytes
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Traffic
@@ -15,7 +16,7 @@ from fl_lightning.wire.traffic import Traffic
 
 def reductions(
     config: Config,
-    task: Task,
+    task: TaskSpec,
     roster: Roster,
     traffic: Traffic,
     front_values: int,
@@ -23,15 +24,15 @@ def reductions(
 ) -> dict[str, Any]:
     """`front_values` is the size of a front without a bottleneck, `shape` that of its output."""
     channels = shape[-1]
-    example_bytes, label_bytes = 4 * math.prod(shape), label_type(len(task.classes)).itemsize
+    example_bytes, target_bytes = 4 * math.prod(shape), label_bytes(build_task(task))
 
     def examples(clients: Collection[int]) -> int:
-        epochs = config.train.local_epochs
-        return sum(epochs * roster.sizes[k] * traffic.turns("uplink", k) for k in clients)
+        each = {k: sum(config.train.batch_sizes(roster.sizes[k])) for k in clients}
+        return sum(count * traffic.turns("uplink", k) for k, count in each.items())
 
     def overall(clients: Collection[int]) -> float | None:
         fronts = sum(traffic.turns("uplink", k) + traffic.turns("downlink", k) for k in clients)
-        steps = examples(clients) * (2 * example_bytes + label_bytes)
+        steps = examples(clients) * (2 * example_bytes + target_bytes)
         plain = 4 * front_values * fronts + steps + traffic.total(None, clients, "counts")
         return _ratio(plain, traffic.total(None, clients))
 

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 
 import fl_lightning
 from tests.jobs import REPOSITORY, outcome, simulate, small_run
+from tests.tasks.jobs import save_checkpoint
 
 EXAMPLES = REPOSITORY / "examples"
 
@@ -56,3 +58,24 @@ def test_the_compressed_app_learns_on_a_twentieth_of_the_bytes():
     assert result.returncode == 0, result.stderr
     assert float(re.findall(r"'accuracy': (0\.\d+)", result.stderr)[-1]) > 0.92
     assert float(re.search(r"([\d.]+)× less", result.stderr)[1]) > 20
+
+
+def printed_by(example, capsys):
+    runpy.run_path(str(EXAMPLES / example), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def test_the_table_by_site_is_fitted_about_as_well_as_by_least_squares(capsys):
+    # Least squares reaches an R² of 0.48 on this table, by cross-validation.
+    assert float(re.search(r"R² (\S+),", printed_by("table_by_site.py", capsys))[1]) > 0.35
+
+
+def test_the_segmentation_is_scored_by_its_modules_own_dice(capsys):
+    assert float(re.search(r"dice=(\S+),", printed_by("segmentation.py", capsys))[1]) > 0.85
+
+
+def test_lora_lowers_a_language_models_perplexity(tmp_path):
+    job = {"model.checkpoint": save_checkpoint(tmp_path / "tiny", "gpt2"), "engine.name": "local"}
+    rows = fl_lightning.run(EXAMPLES / "lora_language_model.toml", job).metrics
+    assert rows[3]["perplexity"] < rows[1]["perplexity"]
+    assert rows[3]["worst_perplexity"] >= rows[3]["perplexity"]

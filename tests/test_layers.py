@@ -15,7 +15,7 @@ LAYERS = [
     ["errors", "locations", "offline", "seeding", "units"],
     ["machine", "plugins"],
     ["settings"],
-    ["codecs"],
+    ["codecs", "tasks"],
     ["data"],
     ["models"],
     ["wire"],

@@ -57,7 +57,9 @@ def combinations():
 
 
 @pytest.mark.parametrize(
-    "job", combinations(), ids=lambda job: "-".join(str(v).rpartition(":")[2] for v in job.values())
+    "job",
+    list(combinations()),
+    ids=lambda job: "-".join(str(v).rpartition(":")[2] for v in job.values()),
 )
 def test_with_sampled_and_absent_clients_it_resumes_exactly_and_replicas_agree(job):
     whole, training = small_training(SAMPLED | job), small_training(SAMPLED | job)

@@ -14,15 +14,15 @@ from fl_lightning.codecs.quantizers import FixedWidth
 from fl_lightning.codecs.signs import Signs
 from fl_lightning.codecs.topk import TopK
 from fl_lightning.codecs.torch_backend import TorchBackend
-from fl_lightning.data.examples import Task
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.resnet import resnet
+from fl_lightning.tasks.spec import TaskSpec
 
 
 def main(device: torch.device, repeats: int = 7) -> None:
     torch.set_num_threads(1)
     keep_freed_memory()
-    model = resnet(Task(32, 32, tuple("0123456789"), (0.5,) * 3, (0.5,) * 3), (2, 2, 2, 2))
+    model = resnet(TaskSpec(32, 32, tuple("0123456789"), (0.5,) * 3, (0.5,) * 3), (2, 2, 2, 2))
     tensors = [torch.randn(p.shape, device=device) for p in model.parameters()]
     copies, generator = [tensor.clone() for tensor in tensors], torch.Generator(device)
 

@@ -17,6 +17,7 @@ from fl_lightning.machine import lasting_objects
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.settings.new_runs import read_new_config
 from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides
+from fl_lightning.settings.tasks import SHARES
 from fl_lightning.training.loggers import TENSORBOARD, Loggers
 from fl_lightning.training.progress import print_result, show_progress
 from fl_lightning.training.reopening import reopen_config
@@ -118,12 +119,10 @@ def evaluate(
 ) -> None:
     """Measure a finished run's model.
 
-    Prints its test accuracy, sparsity and Lipschitz constant. data.root and engine.* may be
+    Prints its test metrics, sparsity and Lipschitz constant. data.root and engine.* may be
     overridden, for a run that was trained on another machine.
     """
-    folder = RunFolder.existing(path)
-    if (status := folder.read_summary().get("status", "running")) != "finished":
-        raise InputError(f"the run in {path} has no final model: its status is {status}")
+    folder = _finished(path)
     config = reopen_config(folder, parse_overrides(words or []), may_extend=False)
 
     from fl_lightning.training.evaluation import evaluate
@@ -134,10 +133,38 @@ def evaluate(
         return
     width = max(map(len, measures)) + 1
     for name, value in measures.items():
-        is_share = name.startswith(("accuracy", "sparsity"))
+        is_share = name.removeprefix("worst_").startswith((*SHARES, "sparsity"))
         print(
             f"{name:{width}}", "-" if value is None else f"{value:{'.2%' if is_share else '.4g'}}"
         )
+
+
+@app.command()
+def export(
+    path: Folder,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder to write to.")],
+    words: Overrides = None,
+) -> None:
+    """Write a finished run's model in the form that its own library loads.
+
+    A Hugging Face model is saved with its tokenizer, for from_pretrained, and LoRA's adapters for
+    PeftModel.from_pretrained. Any other model is a state dict. model.name or model.checkpoint may
+    be given, if the model's code or folder has moved.
+    """
+    folder, out = _finished(path), out.expanduser()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not an empty folder; give another --out")
+
+    from fl_lightning.training.export import export_model
+
+    print(f"wrote {out}; load it with\n{export_model(folder, out, parse_overrides(words or []))}")
+
+
+def _finished(path: Path) -> RunFolder:
+    folder = RunFolder.existing(path)
+    if (status := folder.read_summary().get("status", "running")) != "finished":
+        raise InputError(f"the run in {path} has no final model: its status is {status}")
+    return folder
 
 
 @app.command("list")

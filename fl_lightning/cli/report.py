@@ -15,7 +15,7 @@ from rich.cells import cell_len
 from fl_lightning.errors import InputError
 from fl_lightning.reports.comparison import Comparison
 from fl_lightning.reports.options import MEASURES, read_options
-from fl_lightning.reports.runs import FINISHED, Run, find_runs
+from fl_lightning.reports.runs import FINISHED, Run, common_score, find_runs
 from fl_lightning.reports.tables import Column, Table, tables
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.sweeps.manifest import Manifest
@@ -42,10 +42,10 @@ def report(
     ] = None,
     last: Annotated[str | None, _option("N", "Average a run's last N tested rounds.")] = None,
     target: Annotated[
-        str | None, _option("ACCURACY", "Add the bytes and time to reach it, such as 55%.")
+        str | None, _option("SCORE", "Add the bytes and time to reach it, such as 55% or 30.")
     ] = None,
     budget: Annotated[
-        str | None, _option("BYTES", "Add the accuracy within so many, such as 5MB.")
+        str | None, _option("BYTES", "Add the score within so many, such as 5MB.")
     ] = None,
     baseline: Annotated[
         str | None, _option("NAME", "Add the difference, seed by seed, from a label or KEY=VALUE.")
@@ -95,13 +95,14 @@ def _compared(
     runs: Sequence[Run], sweeps: Sequence[Manifest], flags: Mapping[str, Any]
 ) -> Comparison:
     """A sweep's [report] fills in for flags that were not given, if it suits these runs."""
+    is_share = common_score(runs).is_share
     defaults = dict(sweeps[0].report) if len(sweeps) == 1 else {}
     if flags.keys() & {"rows", "columns"}:
         defaults = {key: value for key, value in defaults.items() if key not in ("rows", "columns")}
     try:
-        return Comparison(runs, read_options(defaults | dict(flags)))
+        return Comparison(runs, read_options(defaults | dict(flags), is_share=is_share))
     except InputError as error:
-        comparison = Comparison(runs, read_options(flags))
+        comparison = Comparison(runs, read_options(flags, is_share=is_share))
         log.warning("the sweep's [report] does not suit these runs: %s", error)
         return comparison
 

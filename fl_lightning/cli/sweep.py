@@ -105,7 +105,14 @@ def sweep(
 def _require_reportable(definition: Sweep, planned: Sequence[Planned]) -> None:
     """A slip in [report] shows now, and not after hours of training."""
     try:
-        options = read_options(definition.report, "{}")
+        # Only a published set of images is sure to be scored by a share, before it is read.
+        is_share = all(
+            run.config.task.score == "auto"
+            and not run.config.model.is_own
+            and not (run.config.data.is_own or run.config.data.name in ("csv", "npz"))
+            for run in planned
+        )
+        options = read_options(definition.report, "{}", is_share=is_share)
         # An override may leave the baseline out, and the report then does without.
         Comparison([planned_run(run) for run in planned], replace(options, baseline=None))
     except InputError as error:

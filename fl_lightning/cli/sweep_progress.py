@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.progress import Progress
 
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.settings.tasks import Score
 from fl_lightning.sweeps.plan import Planned
 from fl_lightning.training.progress import live_bar
 from fl_lightning.units import format_bytes
@@ -40,7 +41,8 @@ class SweepProgress:
         if error is None:
             result = RunFolder(path).result()
             sent = format_bytes(result.uplink_bytes + result.downlink_bytes)
-            outcome = f"accuracy {result.accuracy:5.1%}  {sent:>7}"
+            score = Score.of(result.summary)
+            outcome = f"{score.name} {score.text(result.score):>5}  {sent:>7}"
         else:
             outcome = f"{'failed':23}"
         count = f"{self._ended:{len(str(self._total))}}/{self._total}"

@@ -88,8 +88,9 @@ def difference(after: Array, before: Array) -> Array:
     """Return a change. That of any floats is float32, which is what codecs take."""
     if is_tensor(after):
         return after - before
-    exact = np.subtract(after, before, dtype=np.result_type(after, before, np.float32))
-    return np.asarray(exact, np.float32)
+    with np.errstate(over="ignore"):  # callers refuse a change that is not finite
+        exact = np.subtract(after, before, dtype=np.result_type(after, before, np.float32))
+        return np.asarray(exact, np.float32)
 
 
 def moved(base: Array, change: Array) -> Array:

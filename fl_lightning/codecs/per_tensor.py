@@ -62,7 +62,8 @@ class PerTensor(Stage):
         if isinstance(self.codec, ArrayCodec):
             return self.codec.decode(data, shape, context.backend)
         try:
-            values = self.codec.decode(data, self._backend(context).xp.Size(shape))
+            torch = self._backend(context)
+            values = torch.array(self.codec.decode(data, torch.xp.Size(shape)))
         except WireError:
             raise
         except Exception as error:

@@ -2,21 +2,63 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 
 from fl_lightning.data.examples import Dataset, Examples
+from fl_lightning.data.windows import FULL, choose_window, labelling_of, to_8_bits
+from fl_lightning.tasks.detection import LabelSurvey
+from fl_lightning.tasks.spec import TaskSpec
 
 log = logging.getLogger(__name__)
 
 Split = tuple[np.ndarray, np.ndarray]
 
 
-def as_dataset(train: Split, test: Split) -> Dataset:
+def as_dataset(
+    train: Split, test: Split, task: str = "auto", window: Sequence[int] = ()
+) -> Dataset:
     """Accept any common layout of images and any common form of labels."""
-    images = _as_uint8([_channels_last(train[0], "x_train"), _channels_last(test[0], "x_test")])
+    images = [_channels_last(train[0], "x_train"), _channels_last(test[0], "x_test")]
+    span = FULL
+    if images[0].dtype in (np.uint16, np.int16) and (
+        window or images[0].max() > 255 or images[0].min() < 0
+    ):
+        span = choose_window(images[0].flat[:: images[0].size // 2**22 + 1], window)
+        images = [np.stack([to_8_bits(image, span) for image in split]) for split in images]
+    images = _as_uint8(images)
+    if other := _with_other_task(images, [train[1], test[1]], task):
+        return replace(other, labelling={**other.labelling, **labelling_of(span)})
     labels, classes = number_classes(_flat(train[1], "y_train"), _flat(test[1], "y_test"))
-    return assemble((images[0], labels[0]), (images[1], labels[1]), classes)
+    dataset = assemble((images[0], labels[0]), (images[1], labels[1]), classes)
+    return replace(dataset, labelling=labelling_of(span))
+
+
+def _with_other_task(
+    images: list[np.ndarray], labels: list[np.ndarray], asked: str
+) -> Dataset | None:
+    """Return None if each image has one class, by name, by any number or one-hot."""
+    if asked == "classification" or any(y.dtype.kind not in "buif" or not y.size for y in labels):
+        return None
+    survey = LabelSurvey()
+    for y in labels:
+        survey.add(torch.from_numpy(y.astype(np.float64 if y.dtype.kind == "f" else np.int64)))
+    is_row = labels[0].ndim == 2 and len(labels[0]) == 1
+    if asked == "auto" and survey.is_whole and (not survey.shape or survey.is_one_hot or is_row):
+        return None
+    name = survey.task_name(asked)
+    spec = survey.described(TaskSpec.of_tensors(None, ()), name, [])
+    blank = [(x, np.zeros(len(y), np.int64)) for x, y in zip(images, labels, strict=True)]
+    dataset = assemble(blank[0], blank[1], spec.classes)
+    kind = {"regression": np.float64, "multilabel": np.float32}.get(name, np.int16)
+    train, test = (
+        Examples(split.inputs, torch.from_numpy(y.astype(kind)))
+        for split, y in zip((dataset.train, dataset.test), labels, strict=True)
+    )
+    labelling = {"name": name, "label_shape": spec.label_shape}
+    return replace(dataset, train=train, test=test, labelling=labelling)
 
 
 def assemble(train: Split, test: Split, classes: Sequence[str]) -> Dataset:

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_lightning.data.examples import Examples, Task
+from fl_lightning.data.examples import Examples
 from fl_lightning.data.items import Batch
 from fl_lightning.data.lazy import LazyDataset
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
+from fl_lightning.tasks.spec import TaskSpec
 
 _NOT_MIRRORED = {"digits", "mnist", "svhn"}
 
@@ -28,7 +29,7 @@ class Normalise:
     Our models take channels-last memory format. A user's may call `view`, which that would break.
     """
 
-    def __init__(self, task: Task, device: torch.device, *, row_major: bool = False) -> None:
+    def __init__(self, task: TaskSpec, device: torch.device, *, row_major: bool = False) -> None:
         self._is_ready, self._row_major = task.shape is not None, row_major
         mean, std = (torch.tensor(values, device=device) for values in (task.mean, task.std))
         # Repeated along a row, because broadcasting over three channels does not vectorise.
@@ -53,9 +54,22 @@ def as_batch(examples: Examples, normalise: Normalise, draw: Draw) -> Batch:
     return normalise(examples.inputs), examples.labels
 
 
-def in_order(examples: Examples, normalise: Normalise, size: int, draw: Draw) -> Iterator[Batch]:
-    for start in range(0, len(examples), size):
-        yield as_batch(examples[start : start + size], normalise, replace(draw, step=start))
+@dataclass(frozen=True)
+class InOrder:
+    """The batches of one pass without shuffling."""
+
+    examples: Examples
+    normalise: Normalise
+    size: int
+    draw: Draw
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.examples) / self.size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for start in range(0, len(self.examples), self.size):
+            rows = self.examples[start : start + self.size]
+            yield as_batch(rows, self.normalise, replace(self.draw, step=start))
 
 
 def augment(images: Tensor, mirror: bool, generator: torch.Generator) -> Tensor:
@@ -78,7 +92,7 @@ class Shard:
     """One client's examples, and all that is needed to batch them."""
 
     config: Config
-    task: Task
+    task: TaskSpec
     client: int
     examples: Examples
     normalise: Normalise
@@ -91,25 +105,26 @@ class Shard:
 
 
 class Batches:
-    """A client's batches for a round: `epochs` passes, each over `count` examples in a new order.
+    """A client's batches for a round: passes over `count` of its examples, each in a new order.
 
     Any step can be asked for again and gives the same batch.
     """
 
-    def __init__(self, shard: Shard, round_: int, epochs: int, count: int | None = None) -> None:
-        self._shard, self._round, self._epochs = shard, round_, epochs
+    def __init__(self, shard: Shard, round_: int, count: int | None = None) -> None:
+        self._shard, self._round = shard, round_
         self._count = len(shard) if count is None else count
         self.steps_an_epoch = math.ceil(self._count / shard.config.train.batch_size)
+        self.sizes = shard.config.train.batch_sizes(self._count)
         self._order: tuple[int, Tensor] | None = None
 
     def __len__(self) -> int:
-        return self._epochs * self.steps_an_epoch
+        return len(self.sizes)
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[step] for step in range(len(self)))
 
-    def epoch(self, number: int) -> Iterator[Batch]:
-        return (self[number * self.steps_an_epoch + step] for step in range(self.steps_an_epoch))
+    def steps_of(self, epoch: int) -> range:
+        return range(len(self))[epoch * self.steps_an_epoch :][: self.steps_an_epoch]
 
     def __getitem__(self, step: int) -> Batch:
         shard, config = self._shard, self._shard.config

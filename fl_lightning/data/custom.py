@@ -1,7 +1,7 @@
 """A user's own torch Datasets."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,154 +9,204 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from fl_lightning.data.examples import Dataset, Examples, Task
-from fl_lightning.data.items import as_tensors, inputs_of, label_of
+from fl_lightning.data.examples import Dataset, Examples
+from fl_lightning.data.forms import Parts, is_table, parts_of
+from fl_lightning.data.items import as_example, inputs_of, labels_of, tensors_in
 from fl_lightning.data.lazy import LazyDataset
 from fl_lightning.errors import InputError
 from fl_lightning.plugins.calls import call_with, error_context
 from fl_lightning.seeding import Draw, default_states
 from fl_lightning.settings.config import Config
+from fl_lightning.tasks.detection import AmbiguousTaskError, LabelSurvey
+from fl_lightning.tasks.spec import NO_TASK, TaskSpec
 
 STACKED_BYTES = 2_000_000_000
-"""Inputs of more than this are read from the Dataset for each batch, and not held."""
-_TEST_SHARE = 5  # a Dataset that comes alone gives one example in this many for testing
-_MOST_CLASSES = 1_000_000
+"""Examples of more than this are read from the Dataset for each batch, and not held."""
 
 
-def read_own(config: Config, node: int | None = None) -> Dataset:
-    """For a `node` with data of its own, read only what it trains on."""
+def read_own(config: Config, node: int | None = None, *, keeps_labels: bool = False) -> Dataset:
+    """For a `node` with data of its own, read only what it trains on.
+
+    Batches have class numbers of int64, unless the model `keeps_labels` in the Dataset's form.
+    """
     settings, own = config.data, config.objects["data"]
     with error_context("data.name", settings.name), Draw(config.seed, "data").as_every_default():
         if callable(own) and not isinstance(own, torch_data.Dataset):
             own = call_with(own, root=settings.root, clients=settings.clients, seed=config.seed)
-        if isinstance(own, list) and len(own) == settings.clients == 2:
-            raise InputError("a list of two could be two clients; give (train, test) as a tuple")
-        given_train, given_test = _splits(own)
-        shares = _shares(given_train)
-        if node is not None:
-            shares, given_test = shares[node : node + 1] if len(shares) > 1 else shares, None
-        sets = [_indexable(each) for each in shares or [given_train]]
-        tests = [] if given_test is None else _shares(given_test) or [given_test]
-        tests = [_indexable(each) for each in tests]
-        names = _class_names([*sets, *tests])
-        train, shape = _read(sets, names, "training")
-        if tests:
-            test, test_shape = _read(tests, names, "test")
-            if test_shape != shape:
-                raise InputError(f"training inputs have shape {shape}, test inputs {test_shape}")
-        elif node is not None:
-            test = train
-        else:
-            order = Draw(config.seed, "test split").for_numpy().permutation(len(train))
-            count = max(1, len(train) // _TEST_SHARE)
-            train, test = train[np.sort(order[count:])], train[np.sort(order[:count])]
-        classes = _classes(names, int(max(train.labels.max(), test.labels.max())) + 1)
-        task = Task.of_tensors(_one_input(as_tensors(_first(sets))), classes)
-        return Dataset(train, test, classes, task, tuple(map(len, sets)) if shares else ())
+        parts = parts_of(own, settings.clients, node)
+        if is_table(parts.train[0], config):
+            from fl_lightning.data.tables import from_frames
+
+            return from_frames(parts, config, holds_out=node is None)
+        return _from_datasets(parts, config, holds_out=node is None, keeps_labels=keeps_labels)
 
 
-def _splits(own: Any) -> tuple[Any, Any]:
-    if isinstance(own, Mapping) and {"train", "test"} <= own.keys():
-        return own["train"], own["test"]
-    if isinstance(own, tuple | list) and len(own) == 2 and all(map(_holds_examples, own)):
-        return own[0], own[1]
-    if _holds_examples(own) and not isinstance(own, tuple | list | Mapping):
-        return own, None
-    raise InputError(
-        "the data must be (train, test) or one Dataset, where train is a Dataset or a list of one "
-        f"for each client; this is a {type(own).__name__}"
+def _from_datasets(parts: Parts, config: Config, *, holds_out: bool, keeps_labels: bool) -> Dataset:
+    sets, tests = ([_indexable(each) for each in split] for split in (parts.train, parts.test))
+    names, named = _class_names([*sets, *tests]), next(iter(config.data.target), "")
+    survey, column = LabelSurvey(), config.data.client_column
+    train = _read(sets, "training", survey, named, column)
+    test = _read(tests, "test", survey, named, column) if tests else train
+    if test.shapes != train.shapes and not train.lazy.collate:
+        raise InputError(f"training inputs have shape {train.shapes}, test inputs {test.shapes}")
+    try:
+        name, doubt = survey.task_name(config.task.name), ""
+    except AmbiguousTaskError as error:
+        name, doubt = NO_TASK, str(error)
+    splits = [each.examples(name, names, keeps_labels) for each in (train, test)]
+    if name == "classification" and not survey.shape:  # they may have been numbered anew
+        survey.highest = max(int(each.labels.max()) for each in splits)
+    task = replace(
+        TaskSpec.of_tensors(train.lone_input, ()), label_key=named, keeps_labels=keeps_labels
     )
-
-
-def _holds_examples(value: Any) -> bool:
-    if isinstance(value, torch_data.DataLoader):
-        raise InputError("give the DataLoader's .dataset: batches are made here, by the seed")
-    if isinstance(value, Tensor | np.ndarray):
-        raise InputError("wrap the inputs and their labels in a torch.utils.data.TensorDataset")
-    is_sequence = hasattr(value, "__len__") and hasattr(value, "__getitem__")
-    return isinstance(value, torch_data.Dataset) or (is_sequence and not isinstance(value, str))
-
-
-def _shares(train: Any) -> list[Any]:
-    """Return each client's Dataset if the data comes split. A list may also hold examples."""
-    parts = list(train.values()) if isinstance(train, Mapping) else train
-    if not isinstance(parts, tuple | list) or not parts:
-        return []
-    first = parts[0]
-    if isinstance(first, list):
-        return list(parts) if all(isinstance(each, tuple | Mapping) for each in first) else []
-    return [] if isinstance(first, tuple | Mapping) or not _holds_examples(first) else list(parts)
+    task = survey.described(task, name, names)
+    dataset = Dataset(splits[0], splits[1], task.classes, task, doubt=doubt)
+    owners = parts.owners(config, train.clients, test.clients if tests else [])
+    dataset = replace(dataset, **owners._asdict())
+    if tests or not holds_out:
+        return dataset
+    return dataset.with_test_set(config.seed)
 
 
 def _indexable(dataset: Any) -> Any:
     return list(iter(dataset)) if isinstance(dataset, torch_data.IterableDataset) else dataset
 
 
-def _first(sets: list[Any]) -> Any:
-    return next(each for each in sets if len(each))[0]
+@dataclass
+class _Split:
+    """What one pass over some Datasets has found."""
+
+    sets: list[Any]
+    lazy: LazyDataset
+    shapes: list[tuple[int, ...]]
+    """Of the first example's inputs."""
+    lone_input: Tensor | None
+    inputs: Tensor | None
+    """All of them, if they can be held."""
+    labels: list[Tensor]
+    """Those that are one number, one row, or small enough to be held with the inputs."""
+    label_digest: bytes
+    clients: list[str]
+
+    def examples(self, task: str, names: list[str], keeps_labels: bool) -> Examples:
+        count = len(self.lazy.rows)
+        if task == "classification":
+            is_one_hot = self.labels[0].numel() > 1
+            numbers = [int(y.float().argmax() if is_one_hot else y) for y in self.labels]
+            labels = _renumbered(torch.tensor(numbers), self.sets, names)
+            if keeps_labels or is_one_hot or self.lazy.collate:
+                return Examples(replace(self.lazy, keeps_labels=True), labels)
+            return Examples(self.lazy if self.inputs is None else self.inputs, labels)
+        is_whole = len(self.labels) == count and len({y.shape for y in self.labels}) == 1
+        if self.inputs is not None and is_whole:
+            return Examples(self.inputs, torch.stack(self.labels))
+        digest = self.lazy.digest and self.lazy.digest + self.label_digest
+        lazy = replace(self.lazy, keeps_labels=True, digest=digest)
+        is_number = is_whole and self.labels[0].numel() == 1
+        return Examples(lazy, torch.stack(self.labels) if is_number else torch.zeros(count))
 
 
-def _one_input(item: Any) -> Tensor | None:
-    positional, _ = inputs_of(item)
-    return positional[0] if len(positional) == 1 and isinstance(positional[0], Tensor) else None
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | Mapping):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(each)
-
-
-def _read(sets: list[Any], names: list[str], name: str) -> tuple[Examples, list[tuple[int, ...]]]:
-    """Go through Datasets once. Return their examples, and the shapes of one's inputs."""
+def _read(sets: list[Any], name: str, survey: LabelSurvey, named: str, column: str) -> _Split:
     dataset: Any = torch_data.ConcatDataset(sets)
     if not len(dataset):
         raise InputError(f"the {name} set is empty")
-    digest, labels, before = hashlib.sha256(), [], default_states()
+    collate = getattr(_whole_set(sets[0]), "collate_fn", None)
+    digest, label_digest, before = hashlib.sha256(), hashlib.sha256(), default_states()
+    labels, clients = [], []
     stack: Tensor | None = None
     for row in range(len(dataset)):
-        item = as_tensors(dataset[row])
-        labels.append(label_of(item))
-        tensors = list(_tensors_in(inputs_of(item)))
+        raw = dataset[row]
+        item = collate([raw]) if collate else as_example(raw, named)
+        tensors = list(tensors_in(inputs_of(item, named)))
+        label = _label(item, named, is_batch=bool(collate))
         if row == 0:
-            shapes, lone = [tuple(tensor.shape) for tensor in tensors], _one_input(item)
-            is_pair = lone is not None and not isinstance(item, Mapping)
-            if is_pair and tensors[0].nbytes * len(dataset) <= STACKED_BYTES:
-                stack = tensors[0].new_empty((len(dataset), *shapes[0]))
-        if (found := [tuple(tensor.shape) for tensor in tensors]) != shapes:
-            raise InputError(
-                f"{name} example {row} has inputs of shape {found}, but the first has {shapes}; "
-                "resize or pad them in the Dataset"
-            )
+            _require_keys(raw, named, column)
+            shapes, lone = [tuple(tensor.shape) for tensor in tensors], _one_input(item, named)
+            label_shape = _shape_of(label)
+            is_pair = not (collate or isinstance(item, dict))
+            if is_pair and lone is not None and label is not None:
+                fits = (lone.nbytes + label.nbytes * (label.numel() > 1)) * len(
+                    dataset
+                ) <= STACKED_BYTES
+                stack = lone.new_empty((len(dataset), *shapes[0])) if fits else None
+        if not collate:
+            found = [tuple(tensor.shape) for tensor in tensors]
+            _require_alike(f"{name} example {row} has inputs", found, shapes)
+            _require_alike(f"{name} example {row} has a label", _shape_of(label), label_shape)
         for tensor in tensors:
             digest.update(tensor.numpy().tobytes())
         if stack is not None:
             stack[row] = tensors[0]
-    numbers = _renumbered(torch.tensor(labels), sets, names)
-    is_seeded = _repeats(dataset)
-    if stack is not None and is_seeded and default_states() == before:  # or transforms are random
-        return Examples(stack, numbers), shapes
-    fingerprint = digest.digest() if is_seeded else b""
-    return Examples(LazyDataset(dataset, np.arange(len(dataset)), fingerprint), numbers), shapes
+        if label is not None:
+            tokens = next((t for t in tensors if not t.is_floating_point()), None)
+            survey.add(label[None], tokens if collate or tokens is None else tokens[None])
+            label_digest.update(label.numpy().tobytes())
+            is_small = label.numel() == 1 or (label.dim() == 1 and survey.is_one_hot)
+            labels += [label] if stack is not None or is_small else []
+        clients += [str(np.asarray(raw[column]).item())] if column else []
+    is_seeded = _repeats(dataset, collate, named)
+    is_fixed = is_seeded and default_states() == before  # or its transforms are random
+    lazy = LazyDataset(dataset, np.arange(len(dataset)), digest.digest() if is_seeded else b"")
+    lazy = replace(lazy, label_key=named, collate=collate)
+    lone, stack = None if collate else lone, stack if is_fixed else None
+    return _Split(sets, lazy, shapes, lone, stack, labels, label_digest.digest(), clients)
 
 
-def _repeats(dataset: Any) -> bool:
+def _require_keys(example: Any, *keys: str) -> None:
+    for key in filter(None, keys):
+        if not hasattr(example, "keys"):
+            raise InputError(f"to have a column {key}, an example must be a dict")
+        if key not in example:
+            raise InputError(f"an example has no key {key}, but {', '.join(map(str, example))}")
+
+
+def _label(item: Any, named: str, *, is_batch: bool) -> Tensor | None:
+    """Return an example's label, unless it is text or some other object that no task can use."""
+    label = labels_of(item, named)
+    if isinstance(label, int | float | np.number | np.bool_):
+        return as_example(np.asarray(label))
+    if not isinstance(label, Tensor) or label.is_complex():
+        return None
+    return label[0] if is_batch and label.dim() else label
+
+
+def _shape_of(label: Tensor | None) -> tuple[int, ...] | None:
+    return None if label is None else () if label.numel() == 1 else tuple(label.shape)
+
+
+def _require_alike(subject: str, shape: object, first: object) -> None:
+    if shape != first:
+        raise InputError(
+            f"{subject} of shape {shape}, but the first has {first}; resize or pad them in the "
+            "Dataset, or give it a collate_fn"
+        )
+
+
+def _one_input(item: Any, named: str) -> Tensor | None:
+    positional, _ = inputs_of(item, named)
+    return positional[0] if len(positional) == 1 and isinstance(positional[0], Tensor) else None
+
+
+def _repeats(dataset: Any, collate: Any, named: str) -> bool:
     """Return False for a Dataset that draws from a generator of its own, which no seed reaches."""
 
     def sample() -> list[bytes]:
         with Draw(0, "sample").as_every_default():
-            items = [as_tensors(dataset[row]) for row in range(min(len(dataset), 32))]
-        return [tensor.numpy().tobytes() for tensor in _tensors_in(items)]
+            items = [dataset[row] for row in range(min(len(dataset), 32))]
+            batch = collate(items) if collate else [as_example(item, named) for item in items]
+        return [tensor.numpy().tobytes() for tensor in tensors_in(batch)]
 
     return sample() == sample()
 
 
-def _names_in(dataset: Any) -> list[str]:
+def _whole_set(dataset: Any) -> Any:
     while isinstance(dataset, torch_data.Subset):
         dataset = dataset.dataset
-    names = getattr(dataset, "classes", ())
+    return dataset
+
+
+def _names_in(dataset: Any) -> list[str]:
+    names = getattr(_whole_set(dataset), "classes", ())
     return list(map(str, names)) if isinstance(names, list | tuple) else []
 
 
@@ -175,9 +225,3 @@ def _renumbered(labels: Tensor, sets: list[Any], names: list[str]) -> Tensor:
         if names and own != names:
             parts[index] = torch.tensor([names.index(name) for name in own])[parts[index]]
     return torch.cat(parts)
-
-
-def _classes(names: list[str], count: int) -> tuple[str, ...]:
-    if count > _MOST_CLASSES:
-        raise InputError(f"a label is {count - 1}; classes must be numbered from 0")
-    return tuple(names[:count] if len(names) >= count else map(str, range(count)))

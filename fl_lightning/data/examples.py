@@ -1,7 +1,8 @@
 """Decoded examples, held once."""
 
 import warnings
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 
 from fl_lightning.data.lazy import LazyDataset
+from fl_lightning.data.partitions import held_out_rows
+from fl_lightning.tasks.spec import TaskSpec
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Inputs and their class numbers (int64).
+    """Inputs and their labels, which for classes are numbers of int64.
 
     Our own sources give images: count × height × width × channels, as uint8.
     """
@@ -43,59 +46,34 @@ class Examples:
         return Examples(self.inputs.to(device), self.labels.to(device))
 
 
+Encoder = Callable[[Examples], Examples]
+
+
 @dataclass(frozen=True)
 class Dataset:
     train: Examples
     test: Examples
     classes: tuple[str, ...]
-    task: "Task | None" = None
-    """Of a user's data, which is used as it is."""
-    sizes: tuple[int, ...] = ()
-    """Of each client's part of the training set, in order, if the data came split."""
+    task: TaskSpec | None = None
+    """Of data that is used as it is. That of our images depends on the training examples."""
+    owners: np.ndarray | None = None
+    """The client of each training example, if the data came split."""
+    test_owners: np.ndarray | None = None
+    """The same of each test example, if it is known for any. It is -1 for nobody's."""
+    client_names: tuple[str, ...] = ()
     train_is_test: bool = False
     """Whether only one of the two was read, and stands in for the other."""
+    fit: Callable[..., tuple[TaskSpec, Encoder]] | None = None
+    """Of a table, whose `inputs` are only row numbers: fits an encoder to the training rows."""
+    labelling: Mapping[str, Any] = field(default_factory=dict)
+    """Of our images: the fields of their `TaskSpec` that the pixels do not decide."""
+    doubt: str = ""
+    """Why the labels fit no task, if they do not."""
 
-
-@dataclass(frozen=True)
-class Task:
-    """What a model and its input pipeline need to know about the data."""
-
-    height: int
-    width: int
-    classes: tuple[str, ...]
-    mean: tuple[float, ...]
-    """Of the training pixels, for each channel, on a scale of 0 to 1; `std` likewise."""
-    std: tuple[float, ...]
-    shape: tuple[int, ...] | None = None
-    """Of one input of a user's Dataset; empty if that is not one tensor. None for our images."""
-    dtype: str = "float32"
-
-    @classmethod
-    def of_tensors(cls, first: Tensor | None, classes: tuple[str, ...]) -> Self:
-        """Describe a user's data by its first input. Only an image has a height and a width."""
-        if first is None:
-            return cls(0, 0, classes, (), (), ())
-        shape, dtype = tuple(first.shape), str(first.dtype).removeprefix("torch.")
-        channels, height, width = shape if len(shape) == 3 and dtype == "float32" else (0, 0, 0)
-        return cls(height, width, classes, (0.0,) * channels, (1.0,) * channels, shape, dtype)
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})  # type: ignore[arg-type]
-
-    def to_dict(self) -> dict[str, Any]:
-        left_out = ("shape", "dtype") if self.shape is None else ()
-        return {key: value for key, value in asdict(self).items() if key not in left_out}
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        """Of one example, as the model gets it."""
-        return (self.channels, self.height, self.width) if self.shape is None else self.shape
-
-    def probe(self) -> Tensor:
-        """Return a batch of two blank inputs, to find shapes with."""
-        return torch.zeros(2, *self.input_shape, dtype=getattr(torch, self.dtype))
-
-    @property
-    def channels(self) -> int:
-        return len(self.mean)
+    def with_test_set(self, seed: int) -> Self:
+        """Return this with a fifth of its training examples as the test set."""
+        kept, held = held_out_rows(len(self.train), self.owners, seed)
+        split = replace(self, train=self.train[kept], test=self.train[held])
+        if self.owners is None:
+            return split
+        return replace(split, owners=self.owners[kept], test_owners=self.owners[held])

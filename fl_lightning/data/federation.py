@@ -11,22 +11,29 @@ from torch import Tensor
 
 from fl_lightning.data import partitions
 from fl_lightning.data.custom import read_own
-from fl_lightning.data.examples import Dataset, Examples, Task
+from fl_lightning.data.examples import Dataset, Encoder, Examples
 from fl_lightning.data.lazy import LazyDataset
 from fl_lightning.data.sources import read_dataset
 from fl_lightning.errors import InputError
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
+from fl_lightning.tasks.detection import standardised, with_target_scale
+from fl_lightning.tasks.spec import TaskSpec
 
 
 @dataclass(frozen=True)
 class Federation:
-    task: Task
+    task: TaskSpec
     train: Examples
     """Ordered by client, so that a share is a view and not a copy."""
     bounds: tuple[int, ...]
     held_out: dict[str, Examples]
     """``test``, and ``validation`` if the job has any."""
+    test_owners: np.ndarray | None = None
+    """The client of each test example, or -1, if the clients have test sets of their own."""
+    client_names: tuple[str, ...] = ()
+    doubt: str = ""
+    """Why the labels fit no task, if they do not."""
 
     @property
     def sizes(self) -> list[int]:
@@ -55,13 +62,22 @@ class Federation:
         return torch.bincount(self.share(client).labels, minlength=len(self.task.classes))
 
 
-def load_federation(config: Config, *, may_lack_train: bool = False) -> Federation:
+def load_federation(
+    config: Config, *, may_lack_train: bool = False, keeps_labels: bool = False
+) -> Federation:
     """A server whose nodes have data of their own `may_lack_train`; its test set then stands in."""
     settings, spare = config.data, "train" if may_lack_train else None
-    dataset = read_own(config) if settings.is_own else read_dataset(settings, spare)
+    if settings.is_own:
+        dataset = read_own(config, keeps_labels=keeps_labels)
+    elif settings.name == "csv":
+        from fl_lightning.data.tables import from_files
+
+        dataset = from_files(config)
+    else:
+        dataset = read_dataset(settings, spare, config.task.name)
     rows = _subset(config, "train_size", len(dataset.train))
-    test_rows = _subset(config, "test_size", len(dataset.test))
-    held_out = {"test": dataset.test[np.sort(test_rows)]}
+    test_rows = np.sort(_subset(config, "test_size", len(dataset.test)))
+    held_out = {"test": dataset.test[test_rows]}
     if settings.validation:
         if dataset.train_is_test:
             raise InputError("data.validation: the server has no training examples to hold out")
@@ -71,35 +87,74 @@ def load_federation(config: Config, *, may_lack_train: bool = False) -> Federati
         raise InputError(
             f"data.clients = {settings.clients}: more than the {len(rows)} training examples"
         )
+    if not len(test_rows):
+        raise InputError(f"data.name = {settings.name}: there are too few examples to test on")
     shares = _partition(config, dataset, rows)
     train = dataset.train[rows[np.concatenate(shares)]]
-    task = dataset.task or _image_task(cast(Tensor, train.inputs), dataset.classes)
-    return Federation(task, train, (0, *accumulate(map(len, shares))), held_out)
+    task, encode = _fitted(dataset, train)
+    return Federation(
+        task,
+        encode(train),
+        (0, *accumulate(map(len, shares))),
+        {name: encode(examples) for name, examples in held_out.items()},
+        None if dataset.test_owners is None else dataset.test_owners[test_rows],
+        dataset.client_names,
+        dataset.doubt,
+    )
+
+
+def _fitted(dataset: Dataset, train: Examples) -> tuple[TaskSpec, Encoder]:
+    """Work out, from the training examples alone, how all are to be scaled."""
+    if dataset.fit:
+        return dataset.fit(train)
+    if dataset.task:
+        return dataset.task, lambda examples: examples
+    images = cast(Tensor, train.inputs)
+    _, height, width, _ = images.shape
+    task = TaskSpec(height, width, dataset.classes, *_pixel_statistics(images), **dataset.labelling)
+    if task.name != "regression":
+        return task, lambda examples: examples
+    task = with_target_scale(task, train.labels)
+    return task, lambda examples: Examples(examples.inputs, standardised(examples.labels, task))
 
 
 def _partition(config: Config, dataset: Dataset, rows: np.ndarray) -> list[np.ndarray]:
     settings = config.data
-    if dataset.sizes:
-        if settings.partition != "iid":
+    if dataset.owners is not None:
+        if settings.partition not in ("iid", "natural"):
             raise InputError(f"data.partition = {settings.partition}: the data is already split")
-        if (given := len(dataset.sizes)) != settings.clients:
-            raise InputError(f"data.clients = {settings.clients}: the data is split among {given}")
-        owners = np.repeat(np.arange(given), dataset.sizes)[rows]
-        shares = [np.flatnonzero(owners == client) for client in range(given)]
-        if empty := [client for client, share in enumerate(shares) if not len(share)]:
-            raise InputError(f"data.name = {settings.name}: client {empty[0]} has no examples")
-        return shares
-    labels, rng = dataset.train.labels.numpy()[rows], Draw(config.seed, "partition").for_numpy()
+        if (given := len(dataset.client_names)) != settings.clients:
+            raise InputError(
+                f"data.clients = {settings.clients}: the data is split among {given}; give that"
+            )
+        sizes = np.bincount(dataset.owners[rows], minlength=given)
+        if not sizes.all():
+            name = dataset.client_names[sizes.argmin()]
+            raise InputError(f"data.name = {settings.name}: client {name} has no examples")
+        return np.split(np.argsort(dataset.owners[rows], kind="stable"), sizes.cumsum()[:-1])
+    if settings.partition == "natural":
+        raise InputError("data.partition = natural: needs data.client_column")
+    rng = Draw(config.seed, "partition").for_numpy()
     if settings.partition == "iid":
-        return partitions.iid(labels, settings.clients, rng)
+        return partitions.iid(rows, settings.clients, rng)
+    labels = _strata(dataset, rows, settings.partition)
     if settings.partition == "dirichlet":
         return partitions.dirichlet(labels, settings.clients, settings.alpha, rng)
     return partitions.dirichlet_equal(labels, settings.clients, settings.alpha, rng)
 
 
-def _image_task(images: Tensor, classes: tuple[str, ...]) -> Task:
-    _, height, width, _ = images.shape
-    return Task(height, width, classes, *_pixel_statistics(images))
+def _strata(dataset: Dataset, rows: np.ndarray, partition: str) -> np.ndarray:
+    """Return each example's class or, in regression, the decile of its target."""
+    name = dataset.task.name if dataset.task else dataset.labelling.get("name", "classification")
+    labels = dataset.train.labels.numpy()[rows]
+    if name == "classification":
+        return labels
+    if name != "regression" or len(dataset.classes) > 1:
+        raise InputError(
+            f"data.partition = {partition}: needs one class or one number for each example; "
+            "give iid, or data that comes split"
+        )
+    return np.searchsorted(np.quantile(labels, np.arange(1, 10) / 10), labels.reshape(-1))
 
 
 def _subset(config: Config, key: str, available: int) -> np.ndarray:

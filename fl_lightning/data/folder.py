@@ -2,7 +2,9 @@
 
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +13,14 @@ from PIL import ExifTags, Image, ImageOps
 
 from fl_lightning.data.arrays import assemble, number_classes
 from fl_lightning.data.examples import Dataset
+from fl_lightning.data.windows import FULL, choose_window, labelling_of, to_8_bits
 from fl_lightning.machine import require_memory
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_SAMPLE = 200
+"""How many training images decide the window of 16-bit pixels."""
 
 
 def find_split(root: Path, names: tuple[str, ...]) -> Path | None:
@@ -23,13 +28,23 @@ def find_split(root: Path, names: tuple[str, ...]) -> Path | None:
     return next((folders[name] for name in names if name in folders), None)
 
 
-def read_folder(root: Path, side: int | None = None, spare: str | None = None) -> Dataset:
+def read_folder(
+    root: Path, side: int | None = None, spare: str | None = None, window: Sequence[int] = ()
+) -> Dataset:
     alone = spare == "test" or (spare == "train" and not find_split(root, TRAIN_NAMES))
     train = _listing(root, TEST_NAMES if alone and spare == "train" else TRAIN_NAMES)
-    test = train if alone else _listing(root, TEST_NAMES)
+    test = train if alone else _test_listing(root, set(train.values()))
     labels, classes = number_classes(np.array([*train.values()]), np.array([*test.values()]))
     paths = [*train] if alone else [*train, *test]
-    sizes, greys = zip(*map(_header, paths), strict=True)
+    sizes, greys, depths = zip(*map(_header, paths), strict=True)
+    deep = [path for path, is_deep in zip(paths, depths, strict=True) if is_deep]
+    deep = [path for path in deep if path in train] or deep
+    sample = [np.asarray(_opened(path)).ravel() for path in deep[:: len(deep) // _SAMPLE + 1]]
+    span = (
+        choose_window(np.concatenate([x[:: len(x) // 2**16 + 1] for x in sample]), window)
+        if deep
+        else FULL
+    )
     width, height = (side, side) if side else Counter(sizes).most_common(1)[0][0]
     mode, channels = ("L", 1) if all(greys) else ("RGB", 3)
     require_memory(
@@ -40,12 +55,21 @@ def read_folder(root: Path, side: int | None = None, spare: str | None = None) -
     images = np.empty((len(paths), height, width, channels), np.uint8)
 
     def decode(index: int) -> None:
-        images[index] = _pixels(paths[index], mode, (width, height)).reshape(images.shape[1:])
+        images[index] = _pixels(paths[index], mode, (width, height), span).reshape(images.shape[1:])
 
     with ThreadPoolExecutor() as pool:  # Pillow releases the GIL while it decodes
         list(pool.map(decode, range(len(paths))))
     splits = (images[: len(train)], labels[0]), (images[-len(test) :], labels[1])
-    return replace(assemble(*splits, classes), train_is_test=alone)
+    return replace(assemble(*splits, classes), train_is_test=alone, labelling=labelling_of(span))
+
+
+def _test_listing(root: Path, classes: set[str]) -> dict[Path, str]:
+    """Pass over a test folder without labels, such as Tiny ImageNet's, if there is another."""
+    for name in TEST_NAMES:
+        with suppress(ValueError):
+            if classes & set((listing := _listing(root, (name,))).values()):
+                return listing
+    return _listing(root, TEST_NAMES)
 
 
 def _listing(root: Path, names: tuple[str, ...]) -> dict[Path, str]:
@@ -65,29 +89,34 @@ def _listing(root: Path, names: tuple[str, ...]) -> dict[Path, str]:
     return listing
 
 
-def _header(path: Path) -> tuple[tuple[int, int], bool]:
-    """Return an image's upright size, and whether it is grey."""
+def _header(path: Path) -> tuple[tuple[int, int], bool, bool]:
+    """Return an image's upright size, whether it is grey, and whether it has over 8 bits."""
     try:
         with Image.open(path) as image:
             # Asking a PNG for its EXIF data would decode it, and it is photographs that have any.
             exif = image.getexif() if "exif" in image.info else Image.Exif()
             sideways = exif.get(ExifTags.Base.Orientation, 1) > 4
             size = (image.height, image.width) if sideways else image.size
-            return size, image.mode != "P" and Image.getmodebase(image.mode) == "L"
+            is_grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
+            return size, is_grey, image.mode.startswith("I")
     except (OSError, Image.DecompressionBombError) as error:
         raise ValueError(f"{path} is not a readable image") from error
 
 
-def _pixels(path: Path, mode: str, size: tuple[int, int]) -> np.ndarray:
+def _opened(path: Path) -> Image.Image:
     try:
         with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
+            return ImageOps.exif_transpose(opened)
     except (OSError, SyntaxError) as error:
         raise ValueError(f"{path} is not a readable image: {error}") from error
+
+
+def _pixels(path: Path, mode: str, size: tuple[int, int], window: tuple[int, int]) -> np.ndarray:
+    image = _opened(path)
     if image.mode == "F":
         raise ValueError(f"{path} has float pixels of unknown range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # Pillow would clip 16 bits, not scale them
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = Image.fromarray(to_8_bits(np.asarray(image), window))
     if image.mode == "P":
         image = image.convert("RGBA")
     return np.asarray(image.convert(mode).resize(size, Image.Resampling.BILINEAR))

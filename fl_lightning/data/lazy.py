@@ -1,6 +1,6 @@
 """Examples that stay in a user's Dataset until a batch needs them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from fl_lightning.data.items import Batch, as_tensors, label_key
+from fl_lightning.data.items import Batch, as_example, label_key
 from fl_lightning.seeding import Draw
 
 
@@ -22,6 +22,10 @@ class LazyDataset:
     digest: bytes
     """Of the whole Dataset."""
     nbytes: int = 0
+    label_key: str = ""
+    collate: Callable[[list[Any]], Batch] | None = None
+    keeps_labels: bool = False
+    """Whether a batch has the Dataset's own labels. A mask must share its image's random crop."""
 
     def __getitem__(self, rows: slice | np.ndarray | Tensor) -> "LazyDataset":
         return replace(
@@ -34,9 +38,15 @@ class LazyDataset:
     def read(self, labels: Tensor, draw: Draw) -> Batch:
         """Return a batch in the Dataset's own form, on the labels' device."""
         with draw.as_every_default():
-            batch = default_collate([as_tensors(self.dataset[row]) for row in self.rows.tolist()])
-        batch[label_key(batch)] = labels
+            items = [self.dataset[row] for row in self.rows.tolist()]
+            batch = collated(items, self.collate, self.label_key)
+        if not self.keeps_labels:
+            batch[label_key(batch, self.label_key)] = labels
         return _moved(batch, labels.device)
+
+
+def collated(items: list[Any], collate: Callable[[list[Any]], Batch] | None, named: str) -> Batch:
+    return collate(items) if collate else default_collate([as_example(it, named) for it in items])
 
 
 def _moved(value: Any, device: torch.device) -> Any:
@@ -44,4 +54,4 @@ def _moved(value: Any, device: torch.device) -> Any:
         return {key: _moved(each, device) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_moved(each, device) for each in value]
-    return value.to(device) if isinstance(value, Tensor) else value
+    return value.to(device) if hasattr(value, "to") else value

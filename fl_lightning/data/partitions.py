@@ -2,6 +2,28 @@
 
 import numpy as np
 
+from fl_lightning.seeding import Draw
+
+_TEST_SHARE = 5
+
+
+def held_out_rows(
+    count: int, owners: np.ndarray | None, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Split data that has no test set: return its training rows, and the fifth that is for testing.
+
+    Where the data comes split, each client gives a fifth of its own, and keeps at least one row.
+    """
+    order = Draw(seed, "test split").for_numpy().permutation(count)
+    if owners is None:
+        is_held = np.arange(count) < max(1, count // _TEST_SHARE)
+    else:
+        order = order[np.argsort(owners[order], kind="stable")]
+        sizes = np.bincount(owners)
+        places = np.arange(count) - np.repeat(sizes.cumsum() - sizes, sizes)
+        is_held = places < np.repeat(np.maximum(sizes > 1, sizes // _TEST_SHARE), sizes)
+    return np.sort(order[~is_held]), np.sort(order[is_held])
+
 
 def iid(labels: np.ndarray, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Deal the examples out at random; sizes differ by one at most."""

@@ -3,6 +3,7 @@
 import importlib.util
 import zipfile
 import zlib
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,11 +22,14 @@ NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
 _DIGITS_FILE = "datasets/data/digits.csv.gz"
 
 
-def read_dataset(settings: DataSettings, spare: str | None = None) -> Dataset:
+def read_dataset(settings: DataSettings, spare: str | None = None, task: str = "auto") -> Dataset:
     """The `spare` split, "train" or "test", may be missing from an `npz` file or a `folder`."""
     try:
-        dataset = _read(settings, spare)
-        if len(classes := list(dataset.classes)) < 2 and spare != "test":  # a node may hold one
+        dataset = _read(settings, spare, task)
+        if (name := dataset.labelling.get("name", "classification")) != task != "auto":
+            raise InputError(f"task.name = {task}: {settings.name} has one class for each image")
+        classes, may_have_one = list(dataset.classes), spare == "test" or name != "classification"
+        if len(classes) < 2 and not may_have_one:
             raise ValueError(f"a classifier needs two classes or more, but there is only {classes}")
         return dataset
     except InputError:
@@ -38,15 +42,17 @@ def read_dataset(settings: DataSettings, spare: str | None = None) -> Dataset:
         raise InputError(f"data.root = {settings.root}: {error}") from None
 
 
-def _read(settings: DataSettings, spare: str | None) -> Dataset:
+def _read(settings: DataSettings, spare: str | None, task: str) -> Dataset:
     match settings.name:
         case "digits":
             return _digits()
         case "npz":
-            return _npz(settings.root, spare)
+            return _npz(settings, spare, task)
         case "folder":
             side = settings.image_size
-            return read_folder(settings.root, None if side == "auto" else side, spare)
+            return read_folder(
+                settings.root, None if side == "auto" else side, spare, settings.window
+            )
     return read_published(settings.name, settings.root)
 
 
@@ -72,7 +78,23 @@ def _digits_table() -> tuple[np.ndarray, np.ndarray]:
     return digits.data, digits.target
 
 
-def _npz(path: Path, spare: str | None) -> Dataset:
+def _spelling(key: str, keys: Collection[str]) -> str | None:
+    """Find an array by Keras' name for it, by MedMNIST's, or the like."""
+    axis, split = key.split("_")
+    kinds = ("x", "images") if axis == "x" else ("y", "labels")
+    splits = ("train",) if split == "train" else ("test", "val")
+    # A test split without labels gives way to a validation split with them.
+    labelled = [
+        s
+        for s in splits
+        if any(match_name(n, keys) for k in ("y", "labels") for n in (k + s, s + k))
+    ]
+    names = (name for s in labelled or splits for k in kinds for name in (k + s, s + k))
+    return next(filter(None, (match_name(name, keys) for name in names)), None)
+
+
+def _npz(settings: DataSettings, spare: str | None, task: str) -> Dataset:
+    path = settings.root
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
             raise ValueError("not an .npz file, or one that was cut short")
@@ -80,10 +102,7 @@ def _npz(path: Path, spare: str | None) -> Dataset:
         size = sum(member.file_size for member in archive.infolist())
     require_memory(2 * size, f"the arrays in {path}", "save fewer or smaller images, as uint8")
     with np.load(path) as content:
-        spellings = {
-            key: match_name(key, content) or match_name(key.replace("test", "val"), content)
-            for key in NPZ_KEYS
-        }
+        spellings = {key: _spelling(key, list(content)) for key in NPZ_KEYS}
         alone = spare == "test" or (spare == "train" and not spellings["x_train"])
         keys = [key for key in NPZ_KEYS if not (alone and key.endswith(str(spare)))]
         arrays = []
@@ -99,5 +118,5 @@ def _npz(path: Path, spare: str | None) -> Dataset:
                     f"{spelling} holds Python objects, which are unsafe to load; save it as "
                     "numbers of one shape, or text with .astype(str)"
                 ) from None
-    dataset = as_dataset((arrays[0], arrays[1]), (arrays[-2], arrays[-1]))
+    dataset = as_dataset((arrays[0], arrays[1]), (arrays[-2], arrays[-1]), task, settings.window)
     return replace(dataset, train_is_test=alone)

@@ -4,16 +4,18 @@ import heapq
 import itertools
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
+import torch
 from flwr.app import Message
 
 from fl_lightning.codecs.payload import write_plain
-from fl_lightning.data.examples import Task
 from fl_lightning.engines.worker import Job
 from fl_lightning.models.tensors import Tensors
+from fl_lightning.tasks.base import Outcomes
+from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.flower_private import FIRST_NODE_ID, Run, act_as_server, set_message_id
 from fl_lightning.wire.grids import BaseGrid
 from fl_lightning.wire.roster import Roster
@@ -25,6 +27,8 @@ CALL_MESSAGES = 32
 CALLS_AHEAD = 2
 """The calls that a worker may have under way or unread, which bounds the replies in memory."""
 TEST_BATCH_PIXELS = 128 * 32 * 32
+TEST_BATCH_LOGITS = 2**25
+_USUAL_TOKENS = 128
 
 Pending = Callable[[], Any]
 """Waits for a call to a worker and returns its result."""
@@ -32,13 +36,10 @@ Snapshot = Iterable[tuple[int, str, bytes]]
 """Every slot of every client's state, as (client, slot, content)."""
 
 
-@dataclass(frozen=True)
-class Score:
-    accuracy: float
-    loss: float
-
-
-def test_batch_size(task: Task) -> int:
+def test_batch_size(task: TaskSpec) -> int:
+    if task.vocabulary:
+        tokens = task.label_shape[0] if task.label_shape else _USUAL_TOKENS
+        return min(128, max(1, TEST_BATCH_LOGITS // (tokens * task.vocabulary)))
     return min(512, max(1, TEST_BATCH_PIXELS // (task.height * task.width or 32 * 32)))
 
 
@@ -126,18 +127,28 @@ class Engine(BaseGrid):
                 call_ahead(worker)
             yield replies[worker].popleft()
 
-    def evaluate(self, weights: Tensors, split: str = "test") -> Score:
-        """Test a model. The batches and the order of the sum do not depend on the workers."""
+    def evaluate(
+        self, weights: Tensors, split: str = "test", metrics: Collection[str] = ()
+    ) -> tuple[float, Outcomes]:
+        """Return a model's total loss and its outcomes, neither of which depends on the workers."""
         task, count = self.job.federation.task, len(self.job.federation.held_out[split])
         size = test_batch_size(task)
         batches = [slice(start, start + size) for start in range(0, count, size)]
         each, payload = -(-len(batches) // self.workers), write_plain(weights)
         calls = [
-            self._call(worker, "evaluate", payload, split, batches[start : start + each])
+            self._call(worker, "evaluate", payload, split, batches[start : start + each], metrics)
             for worker, start in enumerate(range(0, len(batches), each))
         ]
-        losses, rights = zip(*(score for call in calls for score in call()), strict=True)
-        return Score(sum(rights) / count, sum(losses) / count)
+        totals, parts = zip(*(call() for call in calls), strict=True)
+        outcomes = {k: torch.from_numpy(np.concatenate([p[k] for p in parts])) for k in parts[0]}
+        return sum(itertools.chain(*totals)), outcomes
+
+    def own_test(
+        self, weights: Tensors, split: str, subsets: Sequence[Any]
+    ) -> list[dict[str, float]]:
+        """One worker does it all, since a module may gather what it logs over the whole pass."""
+        size = self.job.config.train.batch_size
+        return list(self._call(0, "own_test", write_plain(weights), split, subsets, size)())
 
     def devices(self) -> list[str]:
         """Name the kinds of device that the workers compute on."""

@@ -3,28 +3,31 @@
 import secrets
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from flwr.app import Context, Message, RecordDict
 
 from fl_lightning.codecs.payload import Payload, read_plain
-from fl_lightning.data.batches import Normalise, Shard, as_batch
+from fl_lightning.data.batches import InOrder, Normalise, Shard, as_batch
 from fl_lightning.data.federation import Federation
-from fl_lightning.data.items import classify
+from fl_lightning.data.items import predict
 from fl_lightning.engines.node import Node, client_app
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, meta_model, model_bytes, place
 from fl_lightning.models.devices import clients_device, device_name, own_device
+from fl_lightning.models.lightning_setup import logged_in_test
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
+from fl_lightning.tasks.base import build_task
 from fl_lightning.wire.flower_private import FIRST_NODE_ID, RUN_ID
 from fl_lightning.wire.state import ClientState
 
@@ -89,21 +92,43 @@ class Worker:
 
     @torch.no_grad()
     def evaluate(
-        self, weights: Payload, split: str, batches: Sequence[slice]
-    ) -> list[tuple[float, float]]:
-        """Return each batch's summed loss and number of right answers."""
-        tensors = tensors_of(self._model)
-        assign(tensors, read_plain(weights, tensors))
-        self._model.eval()
-        scores = []
+        self, weights: Payload, split: str, batches: Sequence[slice], metrics: Collection[str]
+    ) -> tuple[list[float], dict[str, np.ndarray]]:
+        """Return each batch's total loss, and each example's outcomes."""
+        task, totals, outcomes = build_task(self._job.federation.task), [], []
+        self._load(weights)
         for rows in batches:
             draw = Draw(self._job.config.seed, split, step=rows.start)
             with draw.as_default(self._device):  # a user's model may draw even now
                 batch = as_batch(self._held_out[split][rows], self._normalise, draw)
-                logits, labels = classify(self._model, batch)
-            loss = F.cross_entropy(logits, labels, reduction="sum")
-            scores.append(torch.stack([loss, (logits.argmax(1) == labels).sum()]))
-        return [(loss, right) for loss, right in torch.stack(scores).tolist()]
+                scores, targets = predict(self._model, batch, task)
+            sums, terms = task.summed_losses(scores, targets)
+            totals.append(task.total_loss(scores, targets, sums))
+            outcomes.append(
+                {"loss": sums, "terms": terms, **task.outcomes(scores, targets, metrics)}
+            )
+        joined = {key: torch.cat([own[key] for own in outcomes]) for key in outcomes[0]}
+        return torch.stack(totals).tolist(), {
+            key: (values.float() if values.is_floating_point() else values).cpu().numpy()
+            for key, values in joined.items()
+        }
+
+    def own_test(
+        self, weights: Payload, split: str, subsets: Sequence[Any], size: int
+    ) -> list[dict[str, float]]:
+        """Return what a LightningModule logs as it tests itself on each subset of the rows."""
+        logged, draw = [], Draw(self._job.config.seed, split)
+        for rows in subsets:
+            self._load(weights)
+            with draw.as_every_default(self._device):
+                batches = InOrder(self._held_out[split][rows], self._normalise, size, draw)
+                logged.append(logged_in_test(self._model, batches, self._device))
+        return logged
+
+    def _load(self, weights: Payload) -> None:
+        tensors = tensors_of(self._model)
+        assign(tensors, read_plain(weights, tensors))
+        self._model.eval()
 
     def device_name(self) -> str:
         return device_name(self._device)

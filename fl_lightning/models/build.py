@@ -6,9 +6,10 @@ from contextlib import nullcontext
 import torch
 from torch import nn
 
-from fl_lightning.data.examples import Task
 from fl_lightning.models.cnn import cnn
 from fl_lightning.models.custom import build_own
+from fl_lightning.models.huggingface import huggingface
+from fl_lightning.models.mlp import mlp
 from fl_lightning.models.resnet import PaddedShortcut, resnet
 from fl_lightning.models.split import prepared_for_split
 from fl_lightning.models.tensors import move, tensors_of
@@ -18,9 +19,11 @@ from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import ModelSettings
 from fl_lightning.settings.split import SplitSettings
+from fl_lightning.tasks.spec import TaskSpec
 
-_ARCHITECTURES: dict[str, Callable[[Task, ModelSettings], nn.Sequential]] = {
+_ARCHITECTURES: dict[str, Callable[[TaskSpec, ModelSettings], nn.Sequential]] = {
     "cnn": lambda task, settings: cnn(task, settings.widths),
+    "mlp": lambda task, settings: mlp(task, settings.widths),
     "vgg11": lambda task, _: vgg11(task),
     "vgg11-half": lambda task, _: vgg11(task, base_width=32),
     "resnet18": lambda task, _: resnet(task, (2, 2, 2, 2)),
@@ -29,9 +32,11 @@ _ARCHITECTURES: dict[str, Callable[[Task, ModelSettings], nn.Sequential]] = {
 }
 
 
-def build_model(config: Config, task: Task) -> nn.Module:
+def build_model(config: Config, task: TaskSpec) -> nn.Module:
     """Return the model on the CPU. The same seed gives the same weights in every process."""
     settings = config.model
+    if settings.name == "huggingface":
+        return huggingface(config, task)
     with (
         Draw(config.seed, "model").as_every_default(),
         error_context("model.name", settings.name) if settings.is_own else nullcontext(),
@@ -45,14 +50,17 @@ def build_model(config: Config, task: Task) -> nn.Module:
     return model
 
 
-def meta_model(config: Config, task: Task) -> nn.Module:
+def meta_model(config: Config, task: TaskSpec) -> nn.Module:
     """Return the model for its shapes alone: one of ours is given no memory."""
-    with nullcontext() if config.model.is_own else torch.device("meta"):
+    with nullcontext() if config.model.is_external else torch.device("meta"):
         return build_model(config, task)
 
 
-def is_pretrained(config: Config, task: Task, model: nn.Module) -> bool:
-    """Return whether any of the first model's parameters has learnt values that no seed gave it."""
+def is_pretrained(config: Config, task: TaskSpec, model: nn.Module) -> bool:
+    """Return whether any of the first model's parameters has learnt values that no seed gave it.
+
+    A Hugging Face checkpoint does not count, since every client loads it.
+    """
     if not config.model.is_own:
         return False
     other = dict(build_model(config.model_copy(update={"seed": ~config.seed}), task).state_dict())
@@ -65,7 +73,7 @@ def is_pretrained(config: Config, task: Task, model: nn.Module) -> bool:
 
 def place(model: nn.Module, device: torch.device, settings: ModelSettings) -> None:
     """Move a model to where it will run, and one of ours into the format that convolves fastest."""
-    layout = torch.preserve_format if settings.is_own else torch.channels_last
+    layout = torch.preserve_format if settings.is_external else torch.channels_last
     move(model, device, memory_format=layout)
 
 

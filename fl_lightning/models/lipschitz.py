@@ -6,14 +6,16 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from fl_lightning.data.batches import Normalise, in_order
+from fl_lightning.data.batches import InOrder, Normalise
 from fl_lightning.data.examples import Examples
-from fl_lightning.data.items import classify, inputs_of
+from fl_lightning.data.items import arguments_of, predict
 from fl_lightning.seeding import Draw
+from fl_lightning.tasks.base import build_task
+from fl_lightning.tasks.spec import TaskSpec
 
 
 def lipschitz_constant(
-    model: nn.Module, examples: Examples, normalise: Normalise, batch_size: int = 64
+    model: nn.Module, examples: Examples, normalise: Normalise, task: TaskSpec, batch_size: int = 64
 ) -> float | None:
     """Return max ‖∂p_y/∂x‖₂ over the examples, for the true class y. None unless x is of floats.
 
@@ -22,13 +24,13 @@ def lipschitz_constant(
     model.eval()  # each output then depends on its own example alone, so one pass serves a batch
     is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
     largest = []
-    for batch in in_order(examples, normalise, batch_size, Draw(0, "lipschitz")):
-        inputs = next(iter(inputs_of(batch)[0]), None)
+    for batch in InOrder(examples, normalise, batch_size, Draw(0, "lipschitz")):
+        inputs = next(iter(arguments_of(model, batch, task.label_key)[0]), None)
         if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
             return None
         inputs.requires_grad_()
         with _without_cudnn() if is_recurrent else nullcontext():
-            logits, labels = classify(model, batch)
+            logits, labels = predict(model, batch, build_task(task))
         (gradient,) = torch.autograd.grad(
             logits.softmax(1).gather(1, labels[:, None]).sum(), inputs
         )

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fl_lightning.data.examples import Task
 from fl_lightning.models.layers import BatchNorm, convolution, convolution_block
+from fl_lightning.tasks.spec import TaskSpec
 
 Shortcut = Callable[[int, int], nn.Module]
 
@@ -43,7 +43,7 @@ class ResidualBlock(nn.Module):
 
 
 def resnet(
-    task: Task, depths: Sequence[int], base_width: int = 64, shortcut: Shortcut = projection
+    task: TaskSpec, depths: Sequence[int], base_width: int = 64, shortcut: Shortcut = projection
 ) -> nn.Sequential:
     model, inputs = nn.Sequential(), base_width
     model.add_module("stem", convolution_block(task.channels, base_width, pool=False))
@@ -53,5 +53,5 @@ def resnet(
         inputs = outputs
     model.add_module("pool", nn.AdaptiveAvgPool2d(1))
     model.add_module("flatten", nn.Flatten())
-    model.add_module("classifier", nn.Linear(inputs, len(task.classes)))
+    model.add_module("classifier", nn.Linear(inputs, task.outputs))
     return model

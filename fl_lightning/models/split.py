@@ -3,7 +3,6 @@
 At the cut, an image's channels or any other activation's last axis are its width.
 """
 
-import copy
 from collections import OrderedDict
 from itertools import chain
 from typing import cast
@@ -12,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fl_lightning.data.examples import Task
 from fl_lightning.errors import InputError
 from fl_lightning.models.layers import BatchNorm, LastAxisNorm, convolution
+from fl_lightning.models.tensors import copy_model
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import ConflictError
 from fl_lightning.settings.split import SplitSettings
+from fl_lightning.tasks.spec import TaskSpec
 
 ENCODER = "encoder.weight"
 """Its first p filters are the narrow bottleneck of p channels."""
@@ -39,7 +39,7 @@ def halves(model: nn.Module) -> tuple[nn.Sequential, nn.Sequential]:
     return _joined(layers[:end]), _joined(layers[end:])
 
 
-def prepared_for_split(model: nn.Module, config: Config, task: Task) -> nn.Module:
+def prepared_for_split(model: nn.Module, config: Config, task: TaskSpec) -> nn.Module:
     """Return the model with its bottleneck, and a note of where it is cut."""
     settings, layers = cast(SplitSettings, config.method), _layers(model)
     if config.model.is_own:
@@ -52,7 +52,7 @@ def prepared_for_split(model: nn.Module, config: Config, task: Task) -> nn.Modul
             raise InputError(str(conflict)) from None
     else:
         end = [name for name, _ in layers].index(f"block{config.model.cut}") + 1
-        channels, is_image = config.model.cuts()[int(config.model.cut)], True
+        channels, is_image = config.model.cuts()[int(config.model.cut)], config.model.name != "mlp"
     if widths := settings.widths():
         added = _bottleneck(channels, widths[-1], is_image)
         layers = [(f"own_{name}" if name in added else name, layer) for name, layer in layers]
@@ -72,7 +72,7 @@ def _bottleneck(channels: int, width: int, is_image: bool) -> dict[str, nn.Modul
     }
 
 
-def _own_cut(model: nn.Module, cut: int | str, task: Task) -> int:
+def _own_cut(model: nn.Module, cut: int | str, task: TaskSpec) -> int:
     if type(model).forward is not nn.Sequential.forward:
         raise InputError("a split method needs an nn.Sequential, with no forward of its own")
     if task.shape == ():
@@ -94,7 +94,7 @@ def _own_cut(model: nn.Module, cut: int | str, task: Task) -> int:
 
 def narrowed(front: nn.Sequential, width: int | None) -> nn.Sequential:
     """Return a copy of the front that has only the first `width` filters of its encoder."""
-    front = copy.deepcopy(front)
+    front = copy_model(front)
     if width is not None:
         weight = nn.Parameter(front.get_parameter(ENCODER)[:width].detach().clone())
         front.get_submodule("encoder").weight = weight
@@ -109,17 +109,24 @@ def with_own_norms(back: nn.Sequential) -> nn.Sequential:
         if not isinstance(layer, _BatchNorm)
         for tensor in chain(layer.parameters(recurse=False), layer.buffers(recurse=False))
     }
-    return copy.deepcopy(back, shared)
+    return copy_model(back, shared)
 
 
 @torch.no_grad()
-def output_shape(front: nn.Sequential, task: Task) -> tuple[int, ...]:
+def output_shape(front: nn.Module, task: TaskSpec) -> tuple[int, ...]:
     """Return the shape of one example's activations, with their width last."""
     device = next(front.parameters()).device
-    output = copy.deepcopy(front).eval()(task.probe().to(device))
+    output = copy_model(front).eval()(task.probe().to(device))
     if not isinstance(output, Tensor) or output.dim() < 2:
         raise InputError("what crosses model.cut must be one tensor, with a row for each example")
     return tuple(width_last(output).shape[1:])
+
+
+@torch.no_grad()
+def output_width(model: nn.Module, task: TaskSpec) -> int:
+    """Return how many values a model gives for one example."""
+    device = next(model.parameters()).device
+    return int(copy_model(model).eval()(task.probe().to(device)).shape[1:].numel())
 
 
 def width_last(activations: Tensor) -> Tensor:

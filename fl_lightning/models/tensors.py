@@ -1,9 +1,10 @@
 """A model as named tensors."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from fl_lightning.codecs.spec import ModelSpec
 
 Tensors = dict[str, Tensor]
+M = TypeVar("M", bound=nn.Module)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -29,25 +31,37 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def move(model: nn.Module, *arguments: Any, **options: Any) -> None:
+def copy_model(model: M, given: Mapping[int, Any] | None = None) -> M:
+    """Return a deep copy, in which `given` stands in for some objects, by their ids.
+
+    Torch refuses to copy a weight that a hook has computed, as `weight_norm` and pruning do.
+    """
+    held = (value for layer in model.modules() for value in vars(layer).values())
+    computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, computed | dict(given or {}))
+
+
+def move(model: nn.Module, *arguments: Any, as_float32: bool = False, **options: Any) -> None:
     """Call `model.to`, and tie the buffers that layers share again: it copies each by itself."""
     owners = defaultdict(list)
     for layer in model.modules():
         for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False):
             owners[id(buffer)].append((layer, name))
     model.to(*arguments, **options)
+    if as_float32:
+        model.float()  # unlike `to`, this leaves complex numbers alone
     for first, *others in owners.values():
         for layer, name in others:
             setattr(layer, name, getattr(*first))
 
 
 def mark_constants(model: nn.Module) -> None:
-    """Take masks for constants: buffers that are boolean or hold infinities cannot be averaged."""
+    """Take masks for constants: buffers that are boolean, complex or infinite are not averaged."""
     for layer in model.modules():
         vars(layer)["constant_buffers"] = [
             name
             for name, buffer in layer.named_buffers(recurse=False)
-            if buffer.dtype == torch.bool or not buffer.isfinite().all()
+            if buffer.dtype == torch.bool or buffer.is_complex() or not buffer.isfinite().all()
         ]
 
 

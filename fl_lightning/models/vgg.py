@@ -2,14 +2,14 @@
 
 from torch import nn
 
-from fl_lightning.data.examples import Task
 from fl_lightning.models.layers import convolution_block, halved_area
+from fl_lightning.tasks.spec import TaskSpec
 
 _WIDTHS = (1, 2, 4, 4, 8, 8, 8, 8)
 _POOLED = (1, 2, 4, 6, 8)
 
 
-def vgg11(task: Task, base_width: int = 64) -> nn.Sequential:
+def vgg11(task: TaskSpec, base_width: int = 64) -> nn.Sequential:
     model, inputs = nn.Sequential(), task.channels
     for number, width in enumerate(_WIDTHS, 1):
         block = convolution_block(inputs, width * base_width, pool=number in _POOLED, bias=True)
@@ -22,7 +22,7 @@ def vgg11(task: Task, base_width: int = 64) -> nn.Sequential:
         nn.Dropout(),
         nn.Linear(inputs, inputs),
         nn.ReLU(inplace=True),
-        nn.Linear(inputs, len(task.classes)),
+        nn.Linear(inputs, task.outputs),
     )
     model.add_module("flatten", nn.Flatten())
     model.add_module("classifier", head)

@@ -48,6 +48,8 @@ def _title(group: Group) -> str:
 def class_counts(run: Run) -> tuple[list[str], np.ndarray] | None:
     """Return the classes' names and each client's examples of each, if clients.csv has them all."""
     path = run.path / "clients.csv"
+    if run.summary.get("task", {}).get("name", "classification") != "classification":
+        return None
     try:
         headings, lines = read_table(path, "client")
         headings = [heading.removeprefix("'") for heading in headings]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
 from fl_lightning.errors import InputError
@@ -11,7 +11,7 @@ from fl_lightning.reports.groups import Group, group_runs, key_named
 from fl_lightning.reports.measures import measures
 from fl_lightning.reports.options import Options
 from fl_lightning.reports.published import Published, published
-from fl_lightning.reports.runs import Run
+from fl_lightning.reports.runs import Run, common_score
 
 MARK = "†"
 
@@ -28,12 +28,16 @@ class Figure:
 
 class Comparison:
     def __init__(self, runs: Sequence[Run], options: Options) -> None:
-        self.options, self.groups = options, group_runs(runs)
+        self.score, self.groups = common_score(runs), group_runs(runs)
+        asked = (self.score.name if name == "score" else name for name in options.measure)
+        self.options = options = replace(options, measure=tuple(dict.fromkeys(asked)))
         if not self.groups:
             raise InputError(f"{runs[0].path} is {runs[0].status}")
         self.left_out = [run for group in self.groups for run in group.left_out]
         self.left_out += [run for run in runs if not run.settings]
-        self.measures = measures(options)
+        self.measures = measures(
+            options, self.score, {c for run in runs for row in run.rows[:1] for c in row}
+        )
         self.columns = [key_named(name, self.groups, "--columns") for name in options.columns]
         self.rows = self._row_keys()
         self._baselines = baselines(options.baseline, self.groups) if options.baseline else {}

@@ -1,7 +1,8 @@
 """What is measured of one run, and how each figure is written."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from statistics import fmean
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from fl_lightning.reports.options import Options
 from fl_lightning.reports.runs import Run
+from fl_lightning.settings.tasks import METRICS, Score
 from fl_lightning.units import format_bytes
 
 
@@ -18,7 +20,8 @@ class Point(NamedTuple):
     round: float
     bytes: float
     seconds: float
-    accuracy: float
+    score: float
+    """In percent, if it is a share."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,19 @@ class Measure:
     unit: str = ""
     missing: str = "-"
     """What stands in a cell where no finished run has a value."""
+    is_signed: bool = False
+    is_precise: bool = False
+    """Whether it is written to four significant digits, however small it is."""
 
     def write(self, mean: float, deviation: float | None) -> str:
         if self.unit in ("%", "points"):
             sign = "+" if self.unit == "points" else ""
             return f"{mean:{sign}.1f}" + ("" if deviation is None else f" ± {deviation:.1f}")
+        if self.is_precise:
+            size = max(abs(mean), deviation or 0) or 1
+            digits = max(0, 3 - math.floor(math.log10(size)))
+            text = f"{mean:{'+' if self.is_signed else ''},.{digits}f}"
+            return text if deviation is None else f"{text} ± {deviation:,.{digits}f}"
         scale, unit = 1, self.unit
         if unit == "bytes":
             power = sum(mean >= 999.5 * 1000**n for n in range(4))
@@ -44,31 +55,46 @@ class Measure:
 
 
 def curve(run: Run) -> list[Point]:
+    name, scale = run.score.name, _scale(run.score)
     spent = accumulate(
         (row["uplink_bytes"] or 0) + (row["downlink_bytes"] or 0) for row in run.rows
     )
     return [
-        Point(row["round"] or 0, total, row["simulated_seconds"] or 0, 100 * row["accuracy"])
+        Point(row["round"] or 0, total, row["simulated_seconds"] or 0, scale * value)
         for row, total in zip(run.rows, spent, strict=True)
-        if row["accuracy"] is not None
+        if (value := row[name]) is not None
     ]
 
 
-def measures(options: Options) -> dict[str, Measure]:
-    """Return those that the options allow, by name. A `difference` is taken between groups."""
+def measures(options: Options, score: Score, columns: Collection[str]) -> dict[str, Measure]:
+    """Return those that the options and the runs' columns allow, by name.
 
-    def accuracy(run: Run) -> float:
-        return fmean(point.accuracy for point in curve(run)[-options.last :])
+    A `difference` is taken between groups.
+    """
 
-    found = {
-        "accuracy": Measure("Accuracy", accuracy, "%"),
-        "best": Measure("Best", lambda run: _percent(run.summary.get("best_accuracy")), "%"),
-    }
+    def of_scores(title: str, of: Callable[[Run], float | None], like: Score = score) -> Measure:
+        return Measure(title, of, "%" if like.is_share else "", is_precise=not like.is_share)
+
+    def final(column: str, like: Score = score) -> Callable[[Run], float | None]:
+        return partial(_final, column, _scale(like), options.last)
+
+    found = {score.name: of_scores(score.title, final(score.name))}
+    for other in map(Score, (*METRICS, "loss")):
+        if other.name in options.measure or (other.name in columns and other.name != "loss"):
+            found.setdefault(other.name, of_scores(other.title, final(other.name, other), other))
+    if f"worst_{score.name}" in columns or "worst" in options.measure:
+        found["worst"] = of_scores("Worst client", final(f"worst_{score.name}"))
+    found["best"] = of_scores("Best", _best)
     if options.baseline is not None:
-        found["difference"] = Measure(f"Against {options.baseline}", accuracy, "points")
+        against = of_scores(f"Against {options.baseline}", final(score.name))
+        found["difference"] = replace(
+            against, unit="points" if score.is_share else "", is_signed=True
+        )
     if options.budget is not None:
-        title = f"At {format_bytes(options.budget)}"
-        found["at-budget"] = Measure(title, partial(_at_budget, options.budget), "%", "over budget")
+        within = of_scores(
+            f"At {format_bytes(options.budget)}", partial(_at_budget, options.budget)
+        )
+        found["at-budget"] = replace(within, missing="over budget")
     found |= {
         "uplink": Measure("Up", lambda run: run.summary.get("uplink_bytes"), "bytes"),
         "downlink": Measure("Down", lambda run: run.summary.get("downlink_bytes"), "bytes"),
@@ -78,13 +104,28 @@ def measures(options: Options) -> dict[str, Measure]:
     }
     if options.target is not None:
         for name, field, unit in (("bytes", "bytes", "bytes"), ("time", "seconds", "s")):
-            title = f"{name.capitalize()} to {100 * options.target:g}%"
+            goal = f"{_scale(score) * options.target:g}{'%' if score.is_share else ''}"
+            title = f"{name.capitalize()} to {goal}"
             reach = partial(_to_target, options.target, field)
             found[f"{name}-to-target"] = Measure(title, reach, unit, "not reached")
     return found | {
         "sparsity": Measure("Sparsity", _sparsity, "%"),
         "lipschitz": Measure("Lipschitz", lambda run: run.measures.get("lipschitz")),
     }
+
+
+def _scale(score: Score) -> int:
+    return 100 if score.is_share else 1
+
+
+def _final(column: str, scale: int, last: int, run: Run) -> float | None:
+    values = [scale * value for row in run.rows if (value := row.get(column)) is not None]
+    return fmean(values[-last:]) if values else None
+
+
+def _best(run: Run) -> float | None:
+    best = run.summary.get(f"best_{run.score.name}")
+    return None if best is None else _scale(run.score) * best
 
 
 def _percent(share: float | None) -> float | None:
@@ -100,9 +141,10 @@ def _sparsity(run: Run) -> float | None:
 
 
 def _at_budget(budget: float, run: Run) -> float | None:
-    return next((point.accuracy for point in reversed(curve(run)) if point.bytes <= budget), None)
+    return next((point.score for point in reversed(curve(run)) if point.bytes <= budget), None)
 
 
 def _to_target(target: float, field: str, run: Run) -> float | None:
-    reached = (point for point in curve(run) if point.accuracy >= 100 * target - 1e-9)
+    goal, sign = _scale(run.score) * target, run.score.sign
+    reached = (point for point in curve(run) if sign * (point.score - goal) >= -1e-11 * abs(goal))
     return next((getattr(point, field) for point in reached), None)

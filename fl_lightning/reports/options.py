@@ -7,9 +7,22 @@ from typing import Any
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.fields import as_text, match_name
+from fl_lightning.settings.tasks import METRICS
 
 MEASURES = (
-    *("accuracy", "best", "difference", "at-budget", "uplink", "downlink", "bytes", "saving"),
+    *(
+        "score",
+        *METRICS,
+        "loss",
+        "worst",
+        "best",
+        "difference",
+        "at-budget",
+        "uplink",
+        "downlink",
+        "bytes",
+        "saving",
+    ),
     *("time", "bytes-to-target", "time-to-target", "sparsity", "lipschitz"),
 )
 _NEEDS = {
@@ -27,20 +40,23 @@ class Options:
     columns: tuple[str, ...] = ()
     measure: tuple[str, ...] = ()
     last: int = 1
-    """How many tested rounds at the end make up a run's accuracy."""
+    """How many tested rounds at the end make up a run's score."""
     target: float | None = None
     budget: float | None = None
     baseline: str | None = None
 
 
-def read_options(given: Mapping[str, Any], spelled: str = "--{}") -> Options:
-    """`spelled` says how an error is to name an option."""
-    values = {}
+def read_options(
+    given: Mapping[str, Any], spelled: str = "--{}", *, is_share: bool = True
+) -> Options:
+    """`spelled` says how an error is to name an option. The score `is_share`, or any number."""
+    values: dict[str, Any] = {}
+    readers = _READERS | ({} if is_share else {"target": _any_target})
     for key, value in given.items():
         if (name := match_name(key, _READERS)) is None:
             raise InputError(f"{spelled.format(key)}: a report takes {', '.join(_READERS)}")
         try:
-            values[name] = _READERS[name](as_text(value).strip())
+            values[name] = readers[name](as_text(value).strip())
         except ValueError as error:
             raise InputError(f"{spelled.format(key)} {as_text(value)}: {error}") from None
     for measure in values.get("measure", ()):
@@ -73,6 +89,12 @@ def _target(text: str) -> float:
     if not 0 < share <= 1:
         raise ValueError("must be an accuracy, such as 0.55 or 55%")
     return share
+
+
+def _any_target(text: str) -> float:
+    if not re.fullmatch(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,2})?%?", text):
+        raise ValueError("must be a number in the score's own unit")
+    return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
 
 
 def _budget(text: str) -> float:

@@ -31,12 +31,12 @@ _LOOK: Any = {
     "grid.color": "#e8e8e8",
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
 }
-_ACCURACY, _BYTES = "Test accuracy (%)", "Bytes, both ways"
+_BYTES = "Bytes, both ways"
 CAPTIONS = {
-    "frontier": "Final accuracy against all bytes sent. The grey line joins the unbeaten.",
-    "bytes": "Accuracy against the bytes sent so far. Bands are one standard deviation over seeds.",
-    "rounds": "Accuracy by round.",
-    "time": "Accuracy against the simulated time on the links.",
+    "frontier": "Final {noun} against all bytes sent. The grey line joins the unbeaten.",
+    "bytes": "{title} against the bytes sent so far. Bands are one standard deviation over seeds.",
+    "rounds": "{title} by round.",
+    "time": "{title} against the simulated time on the links.",
     "bits": "The mean width of an uploaded value: the quantizer's own, or else as measured.",
     "classes": "Each client's examples by class, for the first seed.",
 }
@@ -51,13 +51,19 @@ class Plot:
 
 
 def plots(comparison: Comparison) -> list[Plot]:
+    score = comparison.score
     logging.getLogger("fontTools").setLevel(logging.ERROR)
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_LOOK)
         warnings.filterwarnings("ignore", "Glyph .* missing")
         return [
-            Plot(name, CAPTIONS[name], _saved(figure, "png"), _saved(figure, "pdf"))
+            Plot(
+                name,
+                CAPTIONS[name].format(noun=score.noun, title=score.title),
+                _saved(figure, "png"),
+                _saved(figure, "pdf"),
+            )
             for name, figure in _figures(comparison)
         ]
 
@@ -71,13 +77,14 @@ def _saved(figure: Figure, kind: str) -> bytes:
 def _figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
     if not (frame := panels(comparison)):
         return
-    yield "frontier", framed(frame, partial(_frontier, comparison), _BYTES, _ACCURACY)
+    quality = f"Test {comparison.score.noun}{' (%)' if comparison.score.is_share else ''}"
+    yield "frontier", framed(frame, partial(_frontier, comparison), _BYTES, quality)
     for name, field, label in (
         ("bytes", "bytes", _BYTES),
         ("rounds", "round", "Round"),
         ("time", "seconds", "Simulated seconds"),
     ):
-        yield name, framed(frame, partial(_curves, field), label, _ACCURACY)
+        yield name, framed(frame, partial(_curves, field), label, quality)
     whole = [Panel(p.title, [s for s in p.series if not s[0].runs[0].is_split]) for p in frame]
     if whole := [panel for panel in whole if panel.series]:
         yield "bits", framed(whole, _bits, "Round", "Bits a value, uplink")
@@ -100,7 +107,7 @@ def _curves(field: str, axes: Axes, panel: Panel) -> None:
     for group, style in panel.series:
         points = np.array([curve(run) for run in group.runs])
         x = points[:, :, Point._fields.index(field)].mean(0)
-        _line(axes, x, points[:, :, Point._fields.index("accuracy")], style)
+        _line(axes, x, points[:, :, Point._fields.index("score")], style)
         ends.append(x[-1])
     if field == "bytes":
         _log_x(axes, _short_bytes)
@@ -113,19 +120,20 @@ def _curves(field: str, axes: Axes, panel: Panel) -> None:
 def _frontier(comparison: Comparison, axes: Axes, panel: Panel) -> None:
     points = []
     for group, style in panel.series:
-        spent, accuracy = (comparison.figure(group, name) for name in ("bytes", "accuracy"))
-        x, y, spread = spent.mean or 0, accuracy.mean or 0, accuracy.deviation or 0
+        spent, score = (comparison.figure(group, name) for name in ("bytes", comparison.score.name))
+        x, y, spread = spent.mean or 0, score.mean or 0, score.deviation or 0
         axes.plot([x, x], [y - spread, y + spread], color=style["color"], linewidth=1)
         axes.plot(x, y, **style, gid=style["label"], markersize=7, linewidth=0)
         points.append((x, y))
-    best = unbeaten(points)
+    sign = comparison.score.sign
+    best = [(x, sign * y) for x, y in unbeaten([(x, sign * y) for x, y in points])]
     axes.step(*zip(*best, strict=True), where="post", color="#999999", linewidth=1, zorder=1)
     axes.margins(0.08)
     _log_x(axes, _short_bytes)
 
 
 def unbeaten(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Return the (bytes, accuracy) points that no other point betters on no more bytes."""
+    """Return the (bytes, score) points that no other point betters on no more bytes."""
     best: list[tuple[float, float]] = []
     for point in sorted(points, key=lambda point: (point[0], -point[1])):
         best += [point] if not best or point[1] > best[-1][1] else []

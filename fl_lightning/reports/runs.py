@@ -12,6 +12,7 @@ from fl_lightning.errors import InputError
 from fl_lightning.runs.deciding_settings import deciding_settings
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.observer import Row
+from fl_lightning.settings.tasks import Score
 from fl_lightning.sweeps.manifest import MANIFEST, Listed, Manifest, read_manifest
 from fl_lightning.sweeps.plan import Planned
 
@@ -38,6 +39,10 @@ class Run:
         return int(self.settings.get("seed", 0))
 
     @property
+    def score(self) -> Score:
+        return Score.of(self.summary)
+
+    @property
     def is_split(self) -> bool:
         return "activation_reductions" in self.summary
 
@@ -55,6 +60,18 @@ def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[Manifest]]:
     manifests = {parent: read_manifest(parent) for parent in {real.parent: 0 for real in found}}
     runs = [_read(path, real, manifests[real.parent]) for real, path in found.items()]
     return runs, [manifest for manifest in manifests.values() if manifest.runs]
+
+
+def common_score(runs: Sequence[Run]) -> Score:
+    """Return the score of all finished runs, since a table and a plot can have only one."""
+    examples = {run.score: run.path for run in runs if run.status == FINISHED}
+    if len(examples) > 1:
+        (first, one), (second, other), *_ = examples.items()
+        raise InputError(
+            f"{one} is scored by its {first.mode} {first.name}, and {other} by its {second.mode} "
+            f"{second.name}; report on them separately"
+        )
+    return next(iter(examples), Score())
 
 
 def planned_run(run: Planned) -> Run:
@@ -160,12 +177,12 @@ def _settings(config: Mapping[str, Any], code: Mapping[str, str]) -> dict[str, A
         key: value.removeprefix(":") if isinstance(value, str) else value
         for key, value in deciding_settings(config).items()
     }
-    if settings["data.name"] in ("npz", "folder"):  # the name alone does not say which data
+    if settings["data.name"] in ("npz", "folder", "csv"):  # the name alone does not say which data
         settings["data.root"] = config["data"]["root"]
     # An unused default would pass for a fact about the run.
     if not settings["data.partition"].startswith("dirichlet"):
         del settings["data.alpha"]
-    if settings["model.name"] != "cnn":
+    if settings["model.name"] not in ("cnn", "mlp"):
         del settings["model.widths"]
     if code:
         settings["code"] = hashlib.sha256(repr(sorted(code.items())).encode()).hexdigest()[:8]

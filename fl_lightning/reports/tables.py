@@ -9,8 +9,8 @@ from fl_lightning.reports.measures import curve
 from fl_lightning.reports.runs import FINISHED
 
 Cell = str | Figure
-_USUAL = ("accuracy", "difference", "at-budget", "bytes-to-target")
-"""What a table with columns shows by default. All but the first exist only through a flag."""
+_USUAL = ("difference", "at-budget", "bytes-to-target")
+"""What a table with columns shows by default, beside the score. Each exists only through a flag."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,10 @@ def tables(comparison: Comparison) -> dict[str, Table]:
         or (name != "bytes" and any(comparison.figure(g, name).seeds for g in comparison.groups))
     ]
     if comparison.columns:
-        first = _laid_out(comparison, asked or [name for name in found if name in _USUAL])
+        first = _laid_out(
+            comparison,
+            asked or [name for name in found if name in (comparison.score.name, *_USUAL)],
+        )
     else:
         first = _listed(comparison, comparison.rows, asked or found)
     if not (comparison.columns or asked):
@@ -131,10 +134,14 @@ def _notes(comparison: Comparison, columns: Sequence[Column]) -> list[str]:
     figures = [cell for column in columns for cell in column.cells if isinstance(cell, Figure)]
     sources = dict.fromkeys(figure.published.source for figure in figures if figure.published)
     notes = [f"In brackets, as published: {source}." for source in sources]
+    if comparison.score.mode == "min":
+        notes.append(f"A lower {comparison.score.noun} is better.")
     if (last := comparison.options.last) > 1:
         is_short = any(len(curve(run)) < last for group in comparison.groups for run in group.runs)
         fewer = ", or of all where it has fewer" * is_short
-        notes.append(f"A run's accuracy is the mean of its last {last} tested rounds{fewer}.")
+        notes.append(
+            f"A run's {comparison.score.noun} is the mean of its last {last} tested rounds{fewer}."
+        )
     has_saving = any(column.unit == comparison.measures["saving"].unit for column in columns)
     if has_saving and any(run.is_split for group in comparison.groups for run in group.runs):
         notes.append("A split run's saving is over sfl, not over FedAvg.")

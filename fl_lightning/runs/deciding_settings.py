@@ -6,7 +6,13 @@ from typing import Any
 from fl_lightning.plugins.references import is_reference, short_name
 from fl_lightning.settings.entries import flatten
 
-_ADDED = {"train.precision": "float32", "train.proximal": 0.0}
+_ADDED = {
+    **dict.fromkeys(["task.name", "task.score", "task.mode", "data.max_tokens"], "auto"),
+    **{"task.metrics": ["auto"], "data.target": [], "data.text": [], "data.client_column": ""},
+    **{"model.checkpoint": "", "model.lora": 0, "train.precision": "float32"},
+    **{"train.proximal": 0.0, "train.optimizer": "sgd", "train.clip_norm": 0.0},
+    **{"train.local_steps": "auto", "data.window": []},
+}
 """Settings that earlier runs do not have on record, and what they were then."""
 _CIRCUMSTANCES = ("format", "engine.", "data.root", "train.round_timeout", "train.min_replies")
 
@@ -18,6 +24,8 @@ def deciding_settings(document: Mapping[str, Any]) -> dict[str, Any]:
     """
     settings = flatten(document)
     settings |= {key: value for key, value in _ADDED.items() if key not in settings}
+    if settings["data.window"] == [0, 65536]:  # the data's fingerprint tells if that differs
+        settings["data.window"] = []
     if settings.get("method.name") == "signsgd":
         settings.setdefault("method.chain", False)
     return {

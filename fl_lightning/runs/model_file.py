@@ -9,12 +9,12 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from fl_lightning.data.examples import Task
 from fl_lightning.models.build import build_model
 from fl_lightning.models.tensors import Tensors, assign, copy_of, tensors_of
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import RUN_FORMAT, damage_error
 from fl_lightning.settings.config import Config
+from fl_lightning.tasks.spec import TaskSpec
 
 
 def file_names(models: Mapping[str, Tensors]) -> dict[str, str]:
@@ -26,34 +26,42 @@ def file_names(models: Mapping[str, Tensors]) -> dict[str, str]:
 
 
 def encode_models(
-    config: Config, task: Task, models: Mapping[str, Tensors]
+    config: Config, task: TaskSpec, models: Mapping[str, Tensors], *, with_base: bool = False
 ) -> Iterator[tuple[str, bytes]]:
-    """Yield each file's name and content. Its metadata says how inputs are normalised."""
+    """Yield each file's name and content. Its metadata says how inputs are normalised.
+
+    The frozen base of a peft model is left out, unless the file is to be as release 0.2.0 wrote it.
+    """
     model = build_model(config, task)
+    has_adapters = any("peft_config" in vars(layer) for layer in model.modules())
     # One entry, since safetensors writes several in a random order and runs are compared by hash.
     metadata = {"fl-lightning": json.dumps({"format": RUN_FORMAT, **task.to_dict()})}
     for name, suffix in {name: suffix for suffix, name in file_names(models).items()}.items():
         assign(tensors_of(model), models[suffix])
         state = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
+        state = tensors_of(model) if has_adapters and not with_base else state
         yield name, safetensors.torch.save(copy_of(state), metadata)
 
 
 def write_models(
-    folder: RunFolder, config: Config, task: Task, models: Mapping[str, Tensors]
+    folder: RunFolder, config: Config, task: TaskSpec, models: Mapping[str, Tensors]
 ) -> None:
     for name, content in encode_models(config, task, models):
         folder.write(name, content)
 
 
 def changed_models(
-    folder: RunFolder, config: Config, task: Task, models: Mapping[str, Tensors]
+    folder: RunFolder, config: Config, task: TaskSpec, models: Mapping[str, Tensors]
 ) -> list[str]:
     """Name the files that do not hold these models."""
-    return [
-        name
-        for name, content in encode_models(config, task, models)
-        if _parsed(folder.read(name)) != _parsed(content)
-    ]
+    changed = list(dict.fromkeys(file_names(models).values()))
+    for with_base in (False, True):
+        for name, content in (
+            encode_models(config, task, models, with_base=with_base) if changed else ()
+        ):
+            if name in changed and _parsed(folder.read(name)) == _parsed(content):
+                changed.remove(name)
+    return changed
 
 
 def _parsed(content: bytes) -> tuple[Any, Any] | None:

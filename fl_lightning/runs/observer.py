@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.tasks import Score
 
 Row = Mapping[str, float | None]
 """One round of metrics.csv. None is an empty cell."""
@@ -14,7 +15,7 @@ class Observer:
     def preparing(self, step: str) -> None:
         """A slow step before training has begun."""
 
-    def training(self, config: Config, parameters: int, rows: Sequence[Row]) -> None:
+    def training(self, config: Config, parameters: int, rows: Sequence[Row], score: Score) -> None:
         """Training is about to start, after these rounds if it is a resumed run."""
 
     def progressed(self, rows: Sequence[Row]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning.runs.observer import Row
+from fl_lightning.settings.tasks import Score
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,16 @@ class Result:
     @property
     def accuracy(self) -> float:
         """The last round's test accuracy, from 0 to 1."""
+        if "accuracy" not in self.summary:
+            raise AttributeError(
+                f"this run has no accuracy; `score` is its {self.summary['score']}"
+            )
         return float(self.summary["accuracy"])
+
+    @property
+    def score(self) -> float:
+        """The last round's `task.score`, such as its accuracy or its perplexity."""
+        return float(self.summary[Score.of(self.summary).name])
 
     @property
     def uplink_bytes(self) -> int:
@@ -33,7 +43,7 @@ class Result:
 
     def __repr__(self) -> str:
         return (
-            f"Result(folder={str(self.folder)!r}, accuracy={self.accuracy:.4f}, "
+            f"Result(folder={str(self.folder)!r}, {Score.of(self.summary).name}={self.score:.4f}, "
             f"uplink_bytes={self.uplink_bytes}, downlink_bytes={self.downlink_bytes})"
         )
 

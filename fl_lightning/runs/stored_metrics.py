@@ -15,6 +15,7 @@ from fl_lightning.runs.checkpoint_files import newest_checkpoint
 from fl_lightning.runs.layout import METRICS, SUMMARY, damage_error
 from fl_lightning.runs.observer import Row
 from fl_lightning.runs.spreadsheets import DECIMAL_MARKS, parse_number, read_table, rounding_errors
+from fl_lightning.settings.tasks import Score
 
 _COUNTS = ("uplink_bytes", "downlink_bytes")
 _ALWAYS_FILLED = ("round", *_COUNTS, "simulated_seconds")
@@ -60,8 +61,8 @@ def disagreement(
             return f"its column {name} is missing or incomplete"
     if [row["round"] for row in rows] != list(range(1, len(rows) + 1)):
         return "it does not have each round once"
-    if rows[-1].get("accuracy") is None:
-        return "its last round has no accuracy"
+    if rows[-1].get(score := Score.of(summary).name) is None:
+        return f"its last round has no {score}"
     if any(
         (a["simulated_seconds"] or 0) > (b["simulated_seconds"] or 0) for a, b in pairwise(rows)
     ):
@@ -80,15 +81,15 @@ def _sources(
     rows: Sequence[Row], summary: Mapping[str, Any]
 ) -> dict[str, tuple[str, Sequence[int]]]:
     """Return, for each figure of the summary, the column and the rows whose sum it is."""
-    last = [len(rows) - 1]
+    last, score = [len(rows) - 1], Score.of(summary).name
     sources: dict[str, tuple[str, Sequence[int]]] = {
-        "accuracy": ("accuracy", last),
+        score: (score, last),
         "simulated_seconds": ("simulated_seconds", last),
         **{name: (name, range(len(rows))) for name in _COUNTS},
     }
     if "best_round" in summary:
         best = [index for index in range(len(rows)) if index + 1 == summary["best_round"]]
-        sources["best_accuracy"] = ("accuracy", best)
+        sources[f"best_{score}"] = (score, best)
     return sources
 
 

@@ -26,6 +26,7 @@ from fl_lightning.settings.sections import (
     TrainSettings,
 )
 from fl_lightning.settings.split import SplitSettings
+from fl_lightning.settings.tasks import TaskSettings
 
 CONFIG_FORMAT = 1
 
@@ -37,6 +38,7 @@ class Config(Section):
     uplink: SerializeAsAny[CodecSettings] | None = None
     downlink: SerializeAsAny[CodecSettings] | None = None
     server: SerializeAsAny[ServerSettings] | None = None
+    task: TaskSettings
     data: DataSettings
     model: ModelSettings
     train: TrainSettings
@@ -97,7 +99,11 @@ class Config(Section):
             )
         if self.data.is_own and self.data.augment:
             raise ConflictError("data.augment", "your own Dataset must do its own augmenting")
-        method, model = self.method.resolved(self.train), self.model
+        if self.data.name == "csv" and self.data.augment:
+            raise ConflictError("data.augment", "only images can be augmented")
+        if self.task.name != "auto":
+            self.task.metrics_of(self.task.name)
+        method, model = self.method.resolved(self.train), self.model.resolved()
         network = self._resolved_network()
         if isinstance(method, SplitSettings):
             method.check_groups(network.group_sizes(self.data.clients))
@@ -105,6 +111,7 @@ class Config(Section):
                 model = model.with_cut()
                 method.check_cut(model.cuts()[int(model.cut)])
         tables = {"method": method, "model": model, "network": network}
+        tables |= {"data": self.data.resolved(), "train": self.train.resolved()}
         self._check_pipeline()
         tables |= {way: t.resolved(way) for way in DIRECTIONS if (t := getattr(self, way))}
         return self.model_copy(update={**tables, "engine": self.engine.resolved()})

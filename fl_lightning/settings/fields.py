@@ -152,7 +152,7 @@ def name_or_reference(*names: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def listed(most: int) -> BeforeValidator:
+def listed(most: int, fewest: int = 1) -> BeforeValidator:
     """A list of up to `most` entries. A lone value is a list of one."""
 
     def check(value: Any) -> tuple[Any, ...]:
@@ -160,8 +160,8 @@ def listed(most: int) -> BeforeValidator:
             entries = tuple(value.strip("[]() ").split(","))  # a shell user's 16,32,64
         else:
             entries = tuple(value) if isinstance(value, Iterable) else (value,)
-        if not 1 <= len(entries) <= most:
-            raise ValueError(f"must list between 1 and {most} values")
+        if not fewest <= len(entries) <= most:
+            raise ValueError(f"must list between {fewest} and {most} values")
         return entries
 
     return BeforeValidator(check)

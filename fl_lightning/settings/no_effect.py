@@ -67,10 +67,39 @@ _JOB_RULES = (
         lambda job: _has(job.server, momentum=0, nesterov=True),
         "it needs server.momentum above 0",
     ),
-    Rule(("model.widths",), lambda job: job.model.name != "cnn", "it needs model.name=cnn"),
+    Rule(
+        ("model.widths",),
+        lambda job: job.model.name not in ("cnn", "mlp"),
+        "it needs model.name=cnn or mlp",
+    ),
+    Rule(
+        ("model.checkpoint", "model.lora", "data.max_tokens"),
+        lambda job: job.model.name != "huggingface",
+        "it needs model.name=huggingface",
+    ),
+    Rule(
+        ("data.target", "data.text", "data.client_column"),
+        lambda job: not (job.data.is_own or job.data.name == "csv"),
+        "it needs data.name=csv, or data of your own",
+    ),
+    Rule(
+        ("data.window",),
+        lambda job: job.data.name not in ("folder", "npz"),
+        "it needs data.name=folder or npz",
+    ),
+    Rule(
+        ("train.local_epochs",),
+        lambda job: job.train.local_steps != "auto",
+        "train.local_steps decides the length of a round",
+    ),
+    Rule(
+        ("train.momentum",),
+        lambda job: job.train.optimizer != "sgd",
+        "it needs train.optimizer=sgd",
+    ),
     Rule(
         ("data.alpha",),
-        lambda job: job.data.partition == "iid",
+        lambda job: not job.data.partition.startswith("dirichlet"),
         "it needs data.partition=dirichlet or dirichlet-equal",
     ),
     Rule(("data.image_size",), lambda job: job.data.name != "folder", "it needs data.name=folder"),
@@ -129,7 +158,7 @@ def _has_own_halves(job: Config) -> bool:
 def own_optimizer_rule(model_names: Collection[str]) -> Rule:
     """Return the rule for these LightningModules. It is known only once a model has been built."""
     return Rule(
-        ("train.lr", "train.momentum", "train.weight_decay"),
+        ("train.optimizer", "train.lr", "train.momentum", "train.weight_decay"),
         lambda job: job.model.name in model_names,
         "the model makes its own optimizer; set it in configure_optimizers",
     )

@@ -57,7 +57,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"expected key=value, such as train.rounds=5, but got {shown}")
         value = parse_value(text)
         # A folder may well be called 2024 or 1e5.
-        is_path = match_name(key, ["data.root"]) and not isinstance(value, str)
+        is_path = match_name(key, ["data.root", "model.checkpoint"]) and not isinstance(value, str)
         overrides[key] = text if is_path else value
     return overrides
 
@@ -80,7 +80,10 @@ def read_config(
         raise InputError(f"a run is given more than {MAX_SETTINGS:,} settings")
     if not document and not later:
         raise InputError(f"{path} holds no settings")
-    is_resolved = document.keys() >= {"format", *TABLES}  # as `Config.to_toml` writes it
+    is_resolved = document.keys() >= {"format", *TABLES} - {"task"}  # as a run writes it
+    if is_resolved and "task" not in document and isinstance(data := document["data"], dict):
+        # Release 0.2.0 wrote it, which took the upper byte of a 16-bit pixel.
+        data |= {"window": [0, 65536]} if data.get("name") == "folder" and not is_new else {}
     version = document.pop("format", CONFIG_FORMAT)
     if version != CONFIG_FORMAT:
         raise Entry("format", version, path).refused(
@@ -105,7 +108,7 @@ def _chosen(config: Config, given: Mapping[str, Entry], resolved: Path | None) -
         if key == "data.root":  # its default is relative, and is written out in full
             value = Path(value.name)
         is_listed_default = resolved is not None and entry.file == resolved and value == default
-        if not (entry.file in shipped or is_listed_default or value == "auto"):
+        if not (entry.file in shipped or is_listed_default or value in ("auto", ("auto",))):
             yield key
 
 
@@ -222,6 +225,9 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> tuple[Config, dict[s
     values |= {name_key(table): name for table, name in names.items()}
     root = given.get("data.root", Entry("data.root", "data"))
     values["data.root"] = _absolute(root)
+    if (checkpoint := given.get("model.checkpoint")) and checkpoint.value:
+        folder = _absolute(checkpoint)
+        values["model.checkpoint"] = str(folder) if os.path.isdir(folder) else checkpoint.value  # noqa: PTH112
 
     def validated(cls: type[S], prefix: str, **tables: Section) -> S:
         own = {key: values[prefix + key] for key in cls.model_fields if prefix + key in values}

@@ -1,10 +1,12 @@
 """The tables of a config, other than `[method]`."""
 
 import math
+from importlib.util import find_spec
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator
+from pydantic import BeforeValidator, field_validator
 
 from fl_lightning.errors import InputError
 from fl_lightning.machine import has_ray
@@ -22,8 +24,20 @@ from fl_lightning.settings.fields import (
 )
 
 MAX_CLIENTS = 10_000
-DATASETS = ("digits", "cifar10", "cifar100", "svhn", "fashion-mnist", "mnist", "folder", "npz")
-MODELS = ("cnn", "vgg11", "vgg11-half", "resnet18", "resnet34", "resnet20")
+DATASETS = (
+    "digits",
+    "cifar10",
+    "cifar100",
+    "svhn",
+    "fashion-mnist",
+    "mnist",
+    "folder",
+    "npz",
+    "csv",
+)
+MODELS = ("cnn", "vgg11", "vgg11-half", "resnet18", "resnet34", "resnet20", "mlp", "huggingface")
+_MLP_WIDTHS = (128, 64)
+
 # For each model that can be cut: its usual cut, and the channels at each cut.
 _CUTS = {
     "vgg11": (3, {2: 128, 3: 256, 4: 256}),
@@ -37,15 +51,28 @@ _PRECISIONS = {
 }
 
 
+def _as_text(name: Any) -> Any:
+    """A column may well be called 2024."""
+    return str(name) if isinstance(name, int) and not isinstance(name, bool) else name
+
+
+Column = Annotated[str, BeforeValidator(_as_text)]
+Columns = Annotated[
+    tuple[Column, ...],
+    BeforeValidator(lambda names: names if isinstance(names, list | tuple) else (names,)),
+]
+
+
 class DataSettings(Section):
     name: Annotated[str, name_or_reference(*DATASETS)] = "digits"
     """The data set."""
     root: Path = Path("data")
-    """The folder that holds the data set or receives its download; for `npz`, the file."""
+    """The folder that holds the data set or receives its download; for `npz`, the file; for
+    `csv`, one file or a folder with `train.csv` and `test.csv`."""
     clients: Annotated[int, whole(1, MAX_CLIENTS)] = 10
     """How many clients share the training set."""
-    partition: Annotated[str, one_of("iid", "dirichlet", "dirichlet-equal")] = "iid"
-    """How it is shared: `iid`, `dirichlet` or `dirichlet-equal`."""
+    partition: Annotated[str, one_of("iid", "dirichlet", "dirichlet-equal", "natural")] = "iid"
+    """How it is shared: `iid`, `dirichlet`, `dirichlet-equal`, or `natural` by `client_column`."""
     alpha: Annotated[float, real(at_least=1e-6, at_most=1e6)] = 0.5
     """The Dirichlet concentration. The smaller, the fewer classes a client holds."""
     augment: bool = False
@@ -58,6 +85,32 @@ class DataSettings(Section):
     """The share of the training set that is held out to choose the best round."""
     image_size: Annotated[int | Literal["auto"], whole(1, 4096, word="auto")] = "auto"
     """`folder` only: resize to squares of this side. `auto` takes the commonest size."""
+    window: Annotated[tuple[Annotated[int, whole(-(2**31), 2**31)], ...], listed(2, fewest=0)] = ()
+    """16-bit images only: the values that become black and white, as `[low, high]`. If empty, they
+    come from the training images."""
+    target: Columns = ()
+    """The column or columns to predict, or the key of a dict example's label. If empty, `label`,
+    `labels`, `target` or `y`."""
+    text: Columns = ()
+    """A table's column of free text, or two for pairs of texts."""
+    client_column: Column = ""
+    """The column that says which client a row belongs to. It is never an input."""
+    max_tokens: Annotated[int | Literal["auto"], whole(2, 1_000_000, word="auto")] = "auto"
+    """`huggingface` only: texts are cut to this many tokens. `auto` is the model's limit, up to
+    512."""
+
+    def resolved(self) -> Self:
+        if len(self.window) == 1 or sorted(set(self.window)) != list(self.window):
+            raise ConflictError("data.window", "must be a low value and a higher one")
+        if len(self.text) > 2:
+            raise ConflictError("data.text", "must be one column, or two for pairs of texts")
+        if self.client_column and "partition" not in self.model_fields_set:
+            return self.model_copy(update={"partition": "natural"})
+        if self.partition == "natural" and not (self.is_own or self.name == "csv"):
+            raise ConflictError("data.partition", f"{self.name} does not say who owns an example")
+        if self.partition == "natural" and not (self.is_own or self.client_column):
+            raise ConflictError("data.partition", "needs data.client_column")
+        return self
 
     @property
     def is_own(self) -> bool:
@@ -68,19 +121,44 @@ class ModelSettings(Section):
     name: Annotated[str, name_or_reference(*MODELS)] = "cnn"
     """The architecture."""
     widths: Annotated[tuple[Annotated[int, whole(1, 8192)], ...], listed(16)] = (16, 32, 64)
-    """`cnn` only: the channels of each convolution."""
+    """For `cnn`, the channels of each convolution. For `mlp`, the units of each hidden layer,
+    which are 128 and 64 by default."""
     cut: Annotated[int | Literal["auto"], whole(0, word="auto")] = "auto"
     """Split methods only: the convolutions (for ResNet20, the blocks) on the client. `auto` is 3
-    for VGG11, 5 for ResNet20, and all but the last for `cnn`. Of your own `nn.Sequential` it counts
-    the layers, and `auto` gives the client half of those that have parameters."""
+    for VGG11, 5 for ResNet20, and all but the last for `cnn` and `mlp`. Of your own `nn.Sequential`
+    it counts the layers, and `auto` gives the client half of those that have parameters."""
+    checkpoint: str = ""
+    """`huggingface` only: a model's name on the Hugging Face Hub, or its folder."""
+    lora: Annotated[int, whole(0, 4096)] = 0
+    """`huggingface` only: the rank of LoRA's adapters. With 0 the whole model is trained."""
 
     @property
     def is_own(self) -> bool:
         return is_reference(self.name)
 
+    @property
+    def is_external(self) -> bool:
+        """Whether its code is not ours, so that nothing can be assumed of its layers."""
+        return self.is_own or self.name == "huggingface"
+
+    def resolved(self) -> Self:
+        if self.name == "huggingface" and not self.checkpoint:
+            raise ConflictError("model.name", "needs model.checkpoint, a model's name or folder")
+        if self.name == "mlp" and "widths" not in self.model_fields_set:
+            return self.model_copy(update={"widths": _MLP_WIDTHS})
+        return self
+
+    def require_installed(self) -> None:
+        needed = ("transformers", *["peft"] * bool(self.lora)) if self.name == "huggingface" else ()
+        if lacking := [package for package in needed if not find_spec(package)]:
+            raise InputError(
+                f"model.name = huggingface needs {lacking[0]}: in fl-lightning's folder, run "
+                "pip install '.[huggingface]'"
+            )
+
     def cuts(self) -> dict[int, int]:
         """Return the channels at each place where the model can be cut."""
-        if self.name == "cnn":
+        if self.name in ("cnn", "mlp"):
             return dict(enumerate(self.widths, 1))
         return _CUTS[self.name][1] if self.name in _CUTS else {}
 
@@ -88,7 +166,7 @@ class ModelSettings(Section):
         """Resolve and check `cut`, for a split method."""
         if not self.cuts():
             raise ConflictError(
-                "model.name", f"a split method needs one of cnn, {', '.join(_CUTS)}"
+                "model.name", f"a split method needs one of cnn, {', '.join(_CUTS)}, mlp"
             )
         usual = _CUTS[self.name][0] if self.name in _CUTS else max(1, len(self.widths) - 1)
         cut = usual if self.cut == "auto" else self.cut
@@ -103,16 +181,23 @@ class TrainSettings(Section):
     """How many rounds to train."""
     local_epochs: Annotated[int, whole(1, 10_000)] = 1
     """Passes over its own data that a client makes in a round."""
+    local_steps: Annotated[int | Literal["auto"], whole(1, 1_000_000, word="auto")] = "auto"
+    """Batches that each client trains on in a round, whatever its size. `auto` goes by
+    `local_epochs`."""
     batch_size: Annotated[int, whole(1, 1_000_000)] = 32
     """Examples in one client's batch."""
+    optimizer: Annotated[str, one_of("sgd", "adamw")] = "sgd"
+    """The clients' optimizer: `sgd`, or `adamw` with PyTorch's β and ε."""
     lr: Annotated[float, real(above=0)] = 0.1
-    """The clients' SGD learning rate."""
+    """The clients' learning rate. With `adamw` the default is 0.001."""
     server_lr: Annotated[float | Literal["auto"], real(above=0, word="auto")] = "auto"
     """Split methods only: the learning rate of the server's half. `auto` is `lr`."""
     momentum: Annotated[float, real(at_least=0, below=1)] = 0.0
     """SGD momentum."""
     weight_decay: Annotated[float, real(at_least=0)] = 0.0
-    """SGD weight decay."""
+    """Weight decay, which `adamw` decouples from the gradient."""
+    clip_norm: Annotated[float, real(at_least=0)] = 0.0
+    """The largest L2 norm of a step's gradient. 0 leaves it as it is."""
     proximal: Annotated[float, real(at_least=0)] = 0.0
     """FedProx's μ: adds μ/2 · ‖w − w_received‖² to the loss. `train_loss` leaves that term out."""
     schedule: Annotated[str, one_of("constant", "cosine")] = "constant"
@@ -133,6 +218,21 @@ class TrainSettings(Section):
     min_replies: Annotated[int | Literal["auto"], whole(1, word="auto")] = "auto"
     """The run stops if fewer clients answer in a round. `auto` stops only where no real node
     answers, never for `network.dropout`."""
+
+    def resolved(self) -> Self:
+        is_usual = self.optimizer == "sgd" or "lr" in self.model_fields_set
+        return self if is_usual else self.model_copy(update={"lr": 1e-3})
+
+    def steps(self, examples: int) -> int:
+        """Return the batches in a round of a client with that many examples."""
+        if self.local_steps != "auto":
+            return self.local_steps
+        return self.local_epochs * math.ceil(examples / self.batch_size)
+
+    def batch_sizes(self, examples: int) -> list[int]:
+        """Return the size of each of those batches. An epoch's last one may be short."""
+        epoch = [min(self.batch_size, examples - at) for at in range(0, examples, self.batch_size)]
+        return list(islice(cycle(epoch), self.steps(examples)))
 
     def tests(self, round_: int) -> bool:
         return round_ % self.evaluate_every == 0 or round_ == self.rounds

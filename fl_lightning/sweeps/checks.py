@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fl_lightning.data.federation import Federation, load_federation
+from fl_lightning.data.federation import Federation
 from fl_lightning.engines.placement import local_workers, this_machine
 from fl_lightning.engines.ray_session import uses_cluster
 from fl_lightning.errors import InputError
 from fl_lightning.machine import available_memory
 from fl_lightning.models.devices import clients_device
 from fl_lightning.models.inspection import check_model
+from fl_lightning.models.probing import federation_for
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.no_effect import own_optimizer_rule, warn_of_no_effect
@@ -39,13 +40,17 @@ def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Chec
         if is_crowd and not run.config.engine.model_fields_set & _ASKS_FOR_RAY:
             engine = run.config.engine.model_copy(update={"name": "local"})
             run = replace(run, config=run.config.model_copy(update={"engine": engine}))
-        sharing.setdefault(repr((run.config.seed, run.config.data)), []).append(run)
+        config = run.config  # a model of the user's may settle the task, and a checkpoint tokenises
+        model = (config.model.name, config.model.checkpoint) if config.model.is_external else ()
+        sharing.setdefault(repr((config.seed, config.data, config.task.name, model)), []).append(
+            run
+        )
 
     with_own_optimizer = set()
     for alike in sharing.values():
         run = alike[0]
         try:
-            federation = load_federation(run.config)
+            federation = federation_for(run.config)
             fingerprint = federation.fingerprint()
             for run in alike:
                 is_done = state_of(out / run.name, run, fingerprint) == State.FINISHED

@@ -1,18 +1,19 @@
 """Reloading a finished run's model, and measuring it."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from fl_lightning.data.batches import Normalise
-from fl_lightning.data.federation import load_federation
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.machine import usable_cpus
 from fl_lightning.models.build import build_model, place
 from fl_lightning.models.devices import own_device, torch_settings_restored
 from fl_lightning.models.lipschitz import lipschitz_constant
+from fl_lightning.models.probing import federation_for
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import SUMMARY, damage_error
@@ -39,12 +40,12 @@ def evaluate(folder: RunFolder, config: Config, threads: int | None = None) -> d
 
 
 def _measure(folder: RunFolder, config: Config, threads: int | None) -> dict[str, Any]:
-    federation = load_federation(config)
+    federation = federation_for(config)
     folder.require_same_data(federation.fingerprint())
     training = Training(LocalEngine(Job(config, federation)))
     folder.require_same_model(training.model_fingerprint)
     models = read_models(folder, training.strategy.models())
-    scores = training.test(models)
+    scores = training.tester.test(models)
     require_intact_models(folder, training, scores)
 
     model, device = build_model(config, federation.task), own_device(config.engine)
@@ -53,9 +54,14 @@ def _measure(folder: RunFolder, config: Config, threads: int | None) -> dict[str
     torch.set_num_threads(threads or usable_cpus())  # the rest need not match the run to the bit
     test = federation.held_out["test"].to(device)
     normalise = Normalise(federation.task, device, row_major=config.model.is_own)
+    is_classifier = federation.task.has_classes and training.tester.scoring.metrics
+    loss = {"loss": scores.pop("loss")} if "loss" in scores else {}
     return {
-        **{f"accuracy{suffix}": score.accuracy for suffix, score in scores.items()},
-        "loss": scores[""].loss,
+        **{
+            name: value if math.isfinite(value) else None for name, value in (scores | loss).items()
+        },
         "sparsity": training.strategy.sparsity(models[""], config.train.rounds),
-        "lipschitz": lipschitz_constant(model, test, normalise),
+        "lipschitz": lipschitz_constant(model, test, normalise, federation.task)
+        if is_classifier
+        else None,
     }

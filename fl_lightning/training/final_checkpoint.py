@@ -3,13 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from fl_lightning.codecs.trees import load_tree
-from fl_lightning.data.examples import Task
-from fl_lightning.data.federation import load_federation
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError
 from fl_lightning.models.build import build_model
 from fl_lightning.models.inspection import model_fingerprint
+from fl_lightning.models.probing import federation_for
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.runs.checkpoint_files import CheckpointFile
 from fl_lightning.runs.folder import RunFolder
@@ -17,6 +16,7 @@ from fl_lightning.runs.layout import SUMMARY
 from fl_lightning.runs.model_file import changed_models
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
+from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.training.loop import Training
 from fl_lightning.training.summary import traffic_figures
 from fl_lightning.wire.roster import Roster
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 def final_training(config: Config, checkpoint: CheckpointFile) -> Training:
     """Load the data, and return the server as it was after the last round."""
     config = _as_finished(config, checkpoint)
-    federation = load_federation(config)
+    federation = federation_for(config)
     if federation.fingerprint() != checkpoint.data_fingerprint:
         raise InputError(
             f"the data under data.root has changed since {checkpoint.path} was written"
@@ -50,7 +50,7 @@ def files_that_differ(folder: RunFolder, config: Config, checkpoint: CheckpointF
     # The clients' sizes would take the data, and only a split run's savings depend on them.
     roster = Roster(tuple(range(config.data.clients)), (1,) * config.data.clients)
     try:
-        task = Task.from_dict(summary["task"])
+        task = TaskSpec.from_dict(summary["task"])
         model = build_model(config, task)
         folder.require_same_model(model_fingerprint(model))
         parameters = sum(parameter.numel() for parameter in model.parameters())

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from fl_lightning.data.batches import Normalise, as_batch
 from fl_lightning.data.federation import Federation
-from fl_lightning.data.items import classify
+from fl_lightning.data.items import output_of
 from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, test_batch_size
 from fl_lightning.engines.placement import local_workers, this_machine
 from fl_lightning.engines.ray_session import uses_cluster
@@ -118,7 +119,9 @@ def _activation_bytes(model: nn.Module, federation: Federation) -> int:
     if not is_ours:
         normalise = Normalise(federation.task, torch.device("cpu"), row_major=True)
         with (draw := Draw(0, "")).as_every_default():
-            classify(model.eval(), as_batch(federation.train[:2], normalise, draw))
+            batch = as_batch(federation.train[:2], normalise, draw)
+            with suppress(Exception):  # a LightningModule need have no forward
+                output_of(model.eval(), batch, federation.task.label_key)
     elif model_bytes(model) < available_memory():
         # An empty batch, since a pass on the meta device takes two seconds of imports.
         blank = {

@@ -13,11 +13,12 @@ from fl_lightning.runs.layout import METRICS, MODEL, SUMMARY, DamagedError
 from fl_lightning.runs.record import Record, encode_metrics, planned_rounds, read_record
 from fl_lightning.runs.stored_metrics import disagreement, read_rows
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.tasks import Score
 
 _STATUSES = ("running", "finished", "interrupted", "failed")
 _TABLES = ("config", "task", "versions", "hardware")
 _FIGURES = (
-    *("accuracy", "best_accuracy", "best_round", "saving", "simulated_seconds", "wall_seconds"),
+    *("best_round", "saving", "simulated_seconds", "wall_seconds"),
     *("uplink_bytes", "uplink_bits_per_parameter", "downlink_bytes", "downlink_bits_per_parameter"),
 )
 
@@ -65,7 +66,8 @@ def _is_complete(summary: dict[str, Any]) -> bool:
         return False
     if status != "finished":
         return done <= planned
-    return done == planned and all(key in summary for key in _FIGURES)
+    score = Score.of(summary).name
+    return done == planned and all(key in summary for key in (score, f"best_{score}", *_FIGURES))
 
 
 def _contradicts(checkpoint: CheckpointFile, summary: dict[str, Any]) -> bool:

@@ -1,35 +1,24 @@
 """One round after another: exchange, test, and a row of metrics."""
 
-import math
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fl_lightning.engines.base import Engine, Score
-from fl_lightning.errors import RunError
+from fl_lightning.engines.base import Engine
 from fl_lightning.models.build import build_model
 from fl_lightning.models.inspection import model_fingerprint
-from fl_lightning.models.tensors import Tensors
 from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.runs.observer import Row
 from fl_lightning.training.meter import Meter
+from fl_lightning.training.tester import Tester
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.traffic import DIRECTIONS, Traffic
 
 if TYPE_CHECKING:
     from strategies.base import FederatedStrategy
 
-COLUMNS = (
-    "round",
-    "accuracy",
-    "loss",
-    "train_loss",
-    "uplink_bytes",
-    "downlink_bytes",
-    "simulated_seconds",
-    "wall_seconds",
-)
+_COSTS = ("train_loss", "uplink_bytes", "downlink_bytes", "simulated_seconds", "wall_seconds")
 
 
 class Training:
@@ -52,14 +41,16 @@ class Training:
         self.last_round_seconds = 0.0
         self._began = time.perf_counter()
 
-        self._validates = "validation" in engine.job.federation.held_out
+        self.tester = tester = Tester(engine, list(self.strategy.models()))
         self._groups = dict(enumerate(self.links.groups, 1)) if len(self.links.groups) > 1 else {}
         self.columns = [
-            *COLUMNS,
+            "round",
+            *tester.main_columns,
+            *_COSTS,
             *self.strategy.columns,
-            *(f"accuracy{suffix}" for suffix in self.strategy.models() if suffix),
-            *(("validation_accuracy", "validation_loss") if self._validates else ()),
+            *tester.further_columns,
             *(f"{way}_bytes_group_{group}" for group in self._groups for way in DIRECTIONS),
+            *tester.client_columns,
         ]
 
     @property
@@ -69,9 +60,9 @@ class Training:
     def run_round(self) -> Row:
         round_, began = len(self.rows) + 1, time.perf_counter()
         meter = Meter(self.engine, self.roster, self.links, round_)
-        values = {"round": round_, **(self.strategy.run_round(round_, meter) or {})}
+        values: dict[str, Any] = {"round": round_, **(self.strategy.run_round(round_, meter) or {})}
         if self.config.train.tests(round_):
-            values |= self._scores()
+            values |= self.tester.row(self.strategy.models())
         for way in DIRECTIONS:
             values[f"{way}_bytes"] = meter.traffic.total(way)
             for group, clients in self._groups.items():
@@ -86,29 +77,11 @@ class Training:
 
     def test_last_round(self) -> None:
         """Test the model, if the run is to end with a round that passed without a test."""
-        if self.rows[-1]["accuracy"] is None:
-            self.rows[-1] = {**self.rows[-1], **self._scores()}
+        if self.rows[-1][self.tester.score.name] is None:
+            self.rows[-1] = {**self.rows[-1], **self.tester.row(self.strategy.models())}
 
     def _so_far(self, column: str) -> float:
         return (self.rows[-1][column] if self.rows else None) or 0.0
-
-    def _scores(self) -> dict[str, float]:
-        models = self.strategy.models()
-        scores = self.test(models)
-        if not math.isfinite(scores[""].loss):
-            raise RunError("the global model's loss is NaN or infinite; try a smaller train.lr")
-        values = {f"accuracy{suffix}": score.accuracy for suffix, score in scores.items()}
-        values["loss"] = scores[""].loss
-        if self._validates:
-            score = self.engine.evaluate(models[""], "validation")
-            values |= {"validation_accuracy": score.accuracy, "validation_loss": score.loss}
-        return values
-
-    def test(self, models: Mapping[str, Tensors]) -> dict[str, Score]:
-        """Return each model's score. One that goes by two names is tested once."""
-        distinct = {id(weights): weights for weights in models.values()}
-        scores = {key: self.engine.evaluate(weights) for key, weights in distinct.items()}
-        return {suffix: scores[id(weights)] for suffix, weights in models.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -118,13 +91,14 @@ class Training:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.rows = list(state["rows"])
-        for index, row in enumerate(self.rows):
-            if not self.config.train.tests(index + 1):  # a last round before the run was extended
-                scores = [
-                    name for name in row if name.startswith(("accuracy", "loss", "validation"))
-                ]
-                self.rows[index] = {**row, **dict.fromkeys(scores)}
+        tester, self.rows = self.tester, []
+        untested = dict.fromkeys(
+            [*tester.main_columns, *tester.further_columns, *tester.client_columns]
+        )
+        for round_, row in enumerate(state["rows"], 1):
+            # It may have been tested only as the last round, before the run was extended.
+            cells = row if self.config.train.tests(round_) else {**row, **untested}
+            self.rows.append({column: cells.get(column) for column in self.columns})
         self.traffic.load_state_dict(state["traffic"])
         self.strategy.load_state_dict(state["strategy"])
         self._began = time.perf_counter() - self._so_far("wall_seconds")

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from decimal import Decimal
 
 from fl_lightning.codecs.trees import load_tree
-from fl_lightning.engines.base import Score
 from fl_lightning.runs.checkpoint_files import newest_checkpoint
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import damage_error
@@ -15,7 +14,7 @@ from fl_lightning.training.loop import Training
 
 
 def require_intact_models(
-    folder: RunFolder, training: Training, scores: Mapping[str, Score]
+    folder: RunFolder, training: Training, scores: Mapping[str, float]
 ) -> None:
     """Check the files by their hashes, else by the last checkpoint, else by their `scores`."""
     if record := current_record(folder):
@@ -31,7 +30,7 @@ def require_intact_models(
 
 
 def _scoring_otherwise(
-    folder: RunFolder, training: Training, scores: Mapping[str, Score]
+    folder: RunFolder, training: Training, scores: Mapping[str, float]
 ) -> list[str]:
     """Name the files whose scores are further from the last round's than arithmetic explains."""
     summary = folder.read_summary()
@@ -45,14 +44,13 @@ def _scoring_otherwise(
             return False
         # A spreadsheet may have rounded the column.
         cells = [Decimal(str(row[column])) for row in rows if row.get(column) is not None]
-        allowed = share * recorded + gap + rounding_errors(cells)[-1]
+        allowed = share * abs(recorded) + gap + rounding_errors(cells)[-1]
         return not abs(measured - recorded) <= allowed  # NaN differs too
 
     names = file_names(training.strategy.models())
-    if differs("loss", scores[""].loss, share=loss_share):
+    if differs("loss", scores.get("loss", 0), share=loss_share):
         return [names[""]]
-    return [
-        names[suffix]
-        for suffix, score in scores.items()
-        if differs(f"accuracy{suffix}", score.accuracy, gap=accuracy_gap)
-    ]
+    score = training.tester.score
+    slack = {"gap": accuracy_gap} if score.is_share else {"share": loss_share, "gap": loss_share}
+    columns = {suffix: f"{score.name}{suffix}" for suffix in names}
+    return [names[s] for s, column in columns.items() if differs(column, scores[column], **slack)]

@@ -13,6 +13,7 @@ from fl_lightning.runs.observer import Observer, Row
 from fl_lightning.runs.result import Result
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.pipeline import PARTS
+from fl_lightning.settings.tasks import METRICS, Score
 from fl_lightning.units import format_bytes
 
 
@@ -20,13 +21,15 @@ class Lines(Observer):
     def __init__(self, runtime: str = "") -> None:
         self._runtime = runtime
 
-    def training(self, config: Config, parameters: int, rows: Sequence[Row]) -> None:
+    def training(self, config: Config, parameters: int, rows: Sequence[Row], score: Score) -> None:
         self.rounds = config.train.rounds
         self._counted, self._uplink, self._downlink = 0, 0.0, 0.0
-        self._accuracy: float | None = None
+        self._score = score
+        self._latest: float | None = None
         method, data, model = (
             short_name(t.name) for t in (config.method, config.data, config.model)
         )
+        model = config.model.checkpoint if model == "huggingface" else model
         tables = [f"{t} {short_name(part.name)}" for t in PARTS if (part := getattr(config, t))]
         method += f" ({', '.join(tables)})" if tables else ""
         print(
@@ -46,13 +49,13 @@ class Lines(Observer):
         for row in rows[self._counted :]:
             self._uplink += row["uplink_bytes"] or 0
             self._downlink += row["downlink_bytes"] or 0
-            self._accuracy = self._accuracy if row["accuracy"] is None else row["accuracy"]
+            self._latest = self._latest if (new := row[self._score.name]) is None else new
         self._counted = done = len(rows)
         left = (rows[-1]["wall_seconds"] or 0) / done * (self.rounds - done)
-        accuracy = "-" if self._accuracy is None else f"{self._accuracy:.1%}"
+        score = f"{self._score.name} {self._score.text(self._latest):>5}"
         return (
             f"round {done:{len(str(self.rounds))}}/{self.rounds}",
-            f"accuracy {accuracy:>5}  up {format_bytes(self._uplink):>7}  "
+            f"{score}  up {format_bytes(self._uplink):>7}  "
             f"down {format_bytes(self._downlink):>7}  {timedelta(seconds=round(left))} left",
         )
 
@@ -66,8 +69,8 @@ class Bar(Lines):
     def preparing(self, step: str) -> None:
         self._progress.update(self._task, description=step)
 
-    def training(self, config: Config, parameters: int, rows: Sequence[Row]) -> None:
-        super().training(config, parameters, rows)
+    def training(self, config: Config, parameters: int, rows: Sequence[Row], score: Score) -> None:
+        super().training(config, parameters, rows, score)
         self._progress.update(self._task, description="training")
 
     def progressed(self, rows: Sequence[Row]) -> None:
@@ -102,11 +105,14 @@ def show_progress() -> Iterator[Observer]:
 
 
 def print_result(result: Result) -> None:
-    summary = result.summary
+    summary, score = result.summary, Score.of(result.summary)
+    best = score.text(summary[f"best_{score.name}"])
     lines = {
-        "accuracy": f"{result.accuracy:.1%} "
-        f"(best {summary['best_accuracy']:.1%}, in round {summary['best_round']})"
+        score.name: f"{score.text(result.score)} (best {best}, in round {summary['best_round']})"
     }
+    lines |= {n: Score(n).text(summary[n]) for n in METRICS if n in summary and n != score.name}
+    if (worst := summary.get(f"worst_{score.name}")) is not None:
+        lines["worst"] = f"{score.text(worst)}, on one client's own test set"
     for way in ("uplink", "downlink"):
         bits = summary[f"{way}_bits_per_parameter"]
         lines[way] = f"{format_bytes(summary[f'{way}_bytes'])} ({bits:.2f} bits per parameter)"

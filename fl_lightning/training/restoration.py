@@ -77,8 +77,8 @@ def _rebuild(
     folder: RunFolder, config: Config, checkpoint: CheckpointFile, damaged: Sequence[str]
 ) -> None:
     """Load the data and the last round's checkpoint, and replace each file that differs."""
-    from fl_lightning.data.examples import Task
     from fl_lightning.runs.model_file import changed_models, encode_models
+    from fl_lightning.tasks.spec import TaskSpec
     from fl_lightning.training.final_checkpoint import final_training
     from fl_lightning.training.summary import summarise
 
@@ -90,7 +90,7 @@ def _rebuild(
     contents = {name: model_files[name] for name in changed_models(folder, config, task, models)}
     if folder.read(METRICS) != (metrics := encode_metrics(checkpoint.rows)):
         contents[METRICS] = metrics
-    if SUMMARY in damaged or Task.from_dict(summary["task"]) != task:
+    if SUMMARY in damaged or TaskSpec.from_dict(summary["task"]) != task:
         # No checkpoint says what the run was trained on, so keep that wherever it can be read.
         keys = ("code_fingerprints", "versions", "hardware")
         kept = {key: summary[key] for key in keys if isinstance(summary.get(key), dict)}

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 
 import torch
 
-from fl_lightning.data.federation import load_federation
 from fl_lightning.engines.base import Engine
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.ray_actors import RayEngine
@@ -16,6 +15,7 @@ from fl_lightning.errors import InputError, RunError, WorkerLostError
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.devices import check_gpus, torch_settings_restored
 from fl_lightning.models.inspection import inspect_model
+from fl_lightning.models.probing import federation_for
 from fl_lightning.plugins.references import short_name
 from fl_lightning.runs.files import as_csv
 from fl_lightning.runs.folder import RunFolder
@@ -79,7 +79,7 @@ def _prepared(
     torch.set_num_threads(config.engine.threads)
     keep_freed_memory()
     observer.preparing(f"reading {short_name(config.data.name)}")
-    federation = load_federation(config, may_lack_train=is_deployed)
+    federation = federation_for(config, may_lack_train=is_deployed)
     inspect_model(config, federation)
     if is_deployed:
         stack.enter_context(folder.created(config))
@@ -130,7 +130,9 @@ class _Run:
                 self.folder.write(
                     "clients.csv", as_csv(client_table(config, self.engine.job.federation))
                 )
-            self.observer.training(config, self.training.parameters, self.training.rows)
+            self.observer.training(
+                config, self.training.parameters, self.training.rows, self.training.tester.score
+            )
             self.loggers.begin(config, self.folder.path, len(self.training.rows))
             self._train_through_losses()
             self._write_models()

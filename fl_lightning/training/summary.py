@@ -1,5 +1,6 @@
 """The content of summary.json."""
 
+import math
 import platform
 from importlib import metadata
 from typing import Any
@@ -20,8 +21,9 @@ def summarise(training: Training, status: str, error: str | None = None) -> dict
     if error is not None:
         summary["error"] = error
     summary |= {"method": training.config.method.name, "rounds": len(training.rows)}
+    summary |= {"score": training.tester.score.name, "score_mode": training.tester.score.mode}
     if training.rows:
-        summary |= _accuracy(training) | _costs(training)
+        summary |= _scores(training) | _costs(training)
     return summary | {
         "parameters": training.parameters,
         "task": training.task.to_dict(),
@@ -60,15 +62,17 @@ def inexact_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     ]
 
 
-def _accuracy(training: Training) -> dict[str, Any]:
-    tested = [row for row in training.rows if row["accuracy"] is not None]
+def _scores(training: Training) -> dict[str, Any]:
+    tester, score = training.tester, training.tester.score
+    tested = [row for row in training.rows if row[score.name] is not None]
     if not tested:
         return {}
-    judge = "validation_accuracy" if "validation_accuracy" in training.columns else "accuracy"
-    best = max(tested, key=lambda row: row[judge] or 0.0)
+    judge = next(c for c in (f"validation_{score.name}", score.name) if c in training.columns)
+    best = max(tested, key=lambda row: -math.inf if (x := row[judge]) is None else score.sign * x)
+    last = [name for name in tester.main_columns if name != "loss" or name == score.name]
     return {
-        "accuracy": tested[-1]["accuracy"],
-        "best_accuracy": best["accuracy"],
+        **{name: tested[-1][name] for name in [*last, *tester.client_columns[:1]]},
+        f"best_{score.name}": best[score.name],
         "best_round": best["round"],
     }
 

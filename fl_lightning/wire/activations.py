@@ -15,10 +15,20 @@ from fl_lightning.codecs.base import ArrayCodec
 from fl_lightning.codecs.packing import pack, position_bits
 from fl_lightning.codecs.payload import Payload, WireError, expect_length, part
 from fl_lightning.codecs.torch_backend import TorchBackend, unpack
+from fl_lightning.tasks.base import Task
 
 
-def label_type(classes: int) -> np.dtype:
-    return np.min_scalar_type(classes - 1).newbyteorder("<")
+def label_shape(task: Task) -> tuple[int, ...]:
+    """Return the shape of one example's targets."""
+    spec = task.spec
+    is_map = spec.name in ("segmentation", "language-model")
+    return (
+        () if spec.has_classes else spec.label_shape if is_map else (math.prod(spec.label_shape),)
+    )
+
+
+def label_bytes(task: Task) -> int:
+    return math.prod(label_shape(task)) * task.target_dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -35,14 +45,14 @@ class Received:
 def write_batch(
     activations: Tensor,
     labels: Tensor,
-    classes: int,
+    task: Task,
     kept: int | None,
     codec: ArrayCodec,
     generator: torch.Generator,
 ) -> tuple[Tensor, Payload]:
     """Return the values that are sent, still in the client's graph, and the payload."""
     values = activations.flatten(1)
-    payload = {"labels": labels.cpu().numpy().astype(label_type(classes)).tobytes()}
+    payload = {"labels": labels.cpu().numpy().astype(task.target_dtype).tobytes()}
     if kept is not None:
         positions = values.detach().abs().topk(kept, sorted=False).indices
         payload["positions"] = pack(positions, position_bits(values.shape[1]))
@@ -54,15 +64,16 @@ def read_batch(
     payload: Payload,
     count: int,
     shape: tuple[int, ...],
-    classes: int,
+    task: Task,
     kept: int | None,
     codec: ArrayCodec,
     device: torch.device,
 ) -> Received:
     size, data = math.prod(shape), part(payload, "labels")
-    expect_length(data, count * label_type(classes).itemsize, f"{count} labels")
-    labels = np.frombuffer(data, label_type(classes)).astype(np.int64)
-    if labels.max() >= classes:
+    expect_length(data, count * label_bytes(task), f"{count} labels")
+    labels = np.frombuffer(data, task.target_dtype).reshape(count, *label_shape(task))
+    labels = labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64)
+    if labels.dtype.kind != "f" and labels.max() >= max(2, task.spec.outputs):
         raise WireError("the labels are damaged")
     values = codec.decode(part(payload, "activations"), (count, kept or size), TorchBackend(device))
     dense = values.requires_grad_()

@@ -74,7 +74,7 @@ class DownlinkFormat:
 
         `held` returns the client's copy of a version. `like` gives a whole model's types.
         """
-        if not self.coded.shapes:
+        if not (self.coded.shapes or "base" in payload):
             return Replica(0, read_plain(payload, like))
         if "version" in payload:
             weights = read_plain(payload, like)

@@ -60,7 +60,7 @@ def test_batches_are_made_where_the_examples_are(monkeypatch):
     monkeypatch.setattr("fl_lightning.seeding.Draw.for_torch", lambda *_: torch.Generator())
     job = small_job({"data.augment": True})
     task, share = job.federation.task, job.federation.share(0).to(META)
-    images, labels = Batches(Shard(job.config, task, 0, share, Normalise(task, META)), 1, 1)[0]
+    images, labels = Batches(Shard(job.config, task, 0, share, Normalise(task, META)), 1)[0]
     assert (images.device, labels.device, images.shape) == (META, META, (16, 1, 8, 8))
 
 

@@ -26,7 +26,7 @@ def test_one_client_equals_a_bare_pytorch_loop():
     for round_, lr in enumerate([0.1, 0.075, 0.025], 1):
         sgd = torch.optim.SGD(model.parameters(), lr, momentum=0.9, weight_decay=0.01)
         total = 0.0
-        for inputs, labels in Batches(training.engine._worker._nodes[0].shard, round_, epochs=2):
+        for inputs, labels in Batches(training.engine._worker._nodes[0].shard, round_):
             loss = F.cross_entropy(model(inputs), labels)
             sgd.zero_grad(), loss.backward(), sgd.step()
             total += loss.item() * len(labels)

@@ -241,6 +241,13 @@ def _replace_the_driver(patch, gpu):
         with gpu.setting("backward_is_on_gpu", is_on_gpu):
             return run_backward(outputs, gradients, *args, **kwargs)
 
+    group = torch._C._group_tensors_by_device_and_dtype
+
+    def group_by_seen_device(*args):
+        groups = group(*args).items()
+        return {(own[0][0][0].device, dtype): own for (_, dtype), own in groups}
+
+    patch.setattr(torch._C, "_group_tensors_by_device_and_dtype", group_by_seen_device)
     patch.setattr(torch.autocast, "__init__", autocast_on_cpu)
     patch.setattr(torch.autograd, "_engine_run_backward", checked_backward)
 

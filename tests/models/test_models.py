@@ -2,13 +2,15 @@ import pytest
 import torch
 from torch import nn
 
-from fl_lightning.data.examples import Task
 from fl_lightning.models.build import build_model
+from fl_lightning.tasks.spec import TaskSpec
 from tests.jobs import small_config
 
 
 def model_for(overrides, height=32, width=32, channels=3, classes=10):
-    task = Task(height, width, tuple(map(str, range(classes))), (0,) * channels, (1,) * channels)
+    task = TaskSpec(
+        height, width, tuple(map(str, range(classes))), (0,) * channels, (1,) * channels
+    )
     return build_model(small_config({"model.widths": [16, 32, 64]} | overrides), task)
 
 

@@ -93,7 +93,7 @@ def test_random_transforms_are_drawn_anew_by_the_seed_on_any_engine():
     job = {"data.name": f"{path}:jittered", "model.name": f"{path}:mlp", "method.name": "thrift"}
     training = small_training(job | {"train.batch_size": 100})
     shard = training.engine._worker._nodes[0].shard
-    sums = [Batches(shard, round_, 1)[0]["x"].sum().item() for round_ in (1, 1, 2)]
+    sums = [Batches(shard, round_)[0]["x"].sum().item() for round_ in (1, 1, 2)]
     assert sums[0] == sums[1] != pytest.approx(sums[2], abs=1e-2)
     with closing(
         small_training(job | {"engine.name": "ray", "engine.workers": 2}).engine

@@ -8,10 +8,10 @@ from torch import nn
 
 import fl_lightning
 from fl_lightning.data.batches import Batches
-from fl_lightning.data.examples import Task
 from fl_lightning.models.build import build_model
 from fl_lightning.settings.methods import METHODS
 from fl_lightning.settings.split import SplitSettings
+from fl_lightning.tasks.spec import TaskSpec
 from tests.jobs import outcome, small_config, small_run, small_training
 from tests.own import things
 
@@ -62,7 +62,7 @@ def test_a_lightning_module_trains_by_its_own_loss_optimizer_and_scheduler(modul
     training = small_training(job | {"model.name": module, "data.name": things.clouds})
     model, total = build_model(training.config, training.task), 0.0
     adam = torch.optim.Adam(model.parameters())
-    batches = Batches(training.engine._worker._nodes[0].shard, 1, epochs=2)
+    batches = Batches(training.engine._worker._nodes[0].shard, 1)
     for epoch, adam.param_groups[0]["lr"] in enumerate([0.01, 0.005]):
         for inputs, labels in batches.epoch(epoch):
             loss = F.multi_margin_loss(model(inputs), labels)
@@ -199,5 +199,5 @@ def test_a_scheduler_that_watches_a_metric_is_passed_over_with_a_warning(own_run
 
 def test_torchvisions_builders_are_told_the_classes():
     config = small_config({"model.name": "torchvision.models:squeezenet1_1"})
-    task = Task(32, 32, ("a", "b"), (0,) * 3, (1,) * 3)
+    task = TaskSpec(32, 32, ("a", "b"), (0,) * 3, (1,) * 3)
     assert build_model(config, task)(task.probe()).shape == (2, 2)

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from fl_lightning.codecs.payload import encode_count, encode_number
-from fl_lightning.data.examples import Task
 from fl_lightning.plugins.loading import import_object
+from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.roster import Roster
 from tests.jobs import small_config
 
@@ -16,7 +16,7 @@ def strategy_over(weights, sizes, overrides):
     model = nn.Linear(len(weights), 1, bias=False)
     model.weight.data = torch.tensor([weights])
     roster = Roster(tuple(range(10, 10 + len(sizes))), tuple(sizes))
-    task = Task(1, 1, ("a", "b"), (0.0,), (1.0,))
+    task = TaskSpec(1, 1, ("a", "b"), (0.0,), (1.0,))
     return import_object(config.row.strategy)(config, task, model, roster)
 
 

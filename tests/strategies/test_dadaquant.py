@@ -60,5 +60,5 @@ def test_the_loss_is_the_received_models_before_training():
     held_out["test"] = training.engine.job.federation.held_out["test"] = (
         training.engine.job.federation.train
     )
-    before = training.engine.evaluate(training.strategy.weights).loss
+    before = training.tester.test(training.strategy.models())["loss"]
     assert training.run_round()["received_loss"] == pytest.approx(before, rel=1e-5)

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from fl_lightning.codecs.floats import Float32
 from fl_lightning.codecs.payload import read_plain, write_plain
 from fl_lightning.data.batches import Batches
-from fl_lightning.data.examples import Task
 from fl_lightning.models.build import build_model, meta_model
 from fl_lightning.models.split import ENCODER, halves, output_shape
+from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.activations import read_batch, write_batch
 from tests.jobs import finish, record_payloads, small_config, small_run, small_training
 
@@ -37,7 +37,7 @@ def test_one_client_equals_ordinary_training_step_for_step(model, cut):
     sgd = torch.optim.SGD(uncut.parameters(), lr=0.02, momentum=0.9, weight_decay=5e-4)
     cosine, expected = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, T_max=3), []
     for round_ in (1, 2, 3):
-        for inputs, labels in Batches(training.engine._worker._nodes[0].shard, round_, epochs=1):
+        for inputs, labels in Batches(training.engine._worker._nodes[0].shard, round_):
             loss = F.cross_entropy(uncut(inputs), labels)
             sgd.zero_grad(), loss.backward(), sgd.step()
             expected.append(loss.item())
@@ -224,7 +224,7 @@ def test_no_tensor_outlives_its_epoch():
 @pytest.mark.parametrize("model", ["cnn", "vgg11", "vgg11-half", "resnet20"])
 def test_the_table_of_cuts_matches_the_models(model):
     config = small_config({"model.name": model})
-    task = Task(32, 32, ("a", "b"), (0,) * 3, (1,) * 3)
+    task = TaskSpec(32, 32, ("a", "b"), (0,) * 3, (1,) * 3)
     shapes = {}
     for cut in config.model.cuts():
         cut_there = small_config({"model.name": model, "method.name": "sfl", "model.cut": cut})

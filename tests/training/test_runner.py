@@ -5,10 +5,10 @@ import safetensors.torch
 
 import fl_lightning
 from fl_lightning import InputError, RunError
-from fl_lightning.data.examples import Task
 from fl_lightning.models.build import build_model
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.settings.methods import METHODS
+from fl_lightning.tasks.spec import TaskSpec
 from tests.jobs import outcome, read_metrics, small_config, small_run
 
 COLUMNS = (
@@ -27,7 +27,7 @@ def test_the_folder_holds_the_run_and_its_config_repeats_it(tmp_path):
     # 678 parameters, 24 running statistics and 2 counters
     assert summary["downlink_bits_per_parameter"] == pytest.approx(32 * 704 / 678)
 
-    model = build_model(small_config(), Task(**summary["task"]))
+    model = build_model(small_config(), TaskSpec(**summary["task"]))
     model.load_state_dict(safetensors.torch.load_file("a/model.safetensors"), strict=True)
     fl_lightning.run("a/config.toml", out="b")
     assert outcome("a") == outcome("b")

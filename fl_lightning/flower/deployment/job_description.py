@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from fl_lightning.codecs.payload import Payload, part
-from fl_lightning.data.examples import Task
+from fl_lightning.tasks.spec import TaskSpec
 
 RESTARTED = "this node has restarted, and must be sent the job description again"
 
 
 @dataclass(frozen=True)
 class JobDescription:
-    task: Task
+    task: TaskSpec
     """A node with data of its own cannot work out the classes or the scale of the pixels."""
     model_fingerprint: str
 
@@ -22,5 +22,5 @@ class JobDescription:
 
     @classmethod
     def read(cls, payload: Payload) -> Self:
-        task = Task.from_dict(json.loads(part(payload, "task")))
+        task = TaskSpec.from_dict(json.loads(part(payload, "task")))
         return cls(task, part(payload, "model").decode())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -10,18 +10,17 @@ import torch
 from flwr.app import Context, Message, MessageType, RecordDict
 
 from fl_lightning.data.batches import Normalise, Shard
-from fl_lightning.data.custom import read_own
-from fl_lightning.data.examples import Examples, Task
-from fl_lightning.data.federation import load_federation
-from fl_lightning.data.sources import read_dataset
+from fl_lightning.data.examples import Examples
 from fl_lightning.engines.node import Node
 from fl_lightning.errors import InputError
 from fl_lightning.flower.deployment.job_description import RESTARTED, JobDescription
+from fl_lightning.flower.deployment.own_data import own_examples
 from fl_lightning.flower.deployment.run_config import read_job
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, place
 from fl_lightning.models.devices import clients_device
 from fl_lightning.models.inspection import model_fingerprint
+from fl_lightning.models.probing import federation_for
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import match_name
@@ -91,10 +90,12 @@ class _Site:
     def _set_up(self, job_description: JobDescription) -> None:
         config, task, device = self.config, job_description.task, clients_device(self.config.engine)
         # A published set is the same everywhere, so its root only says where this copy lies.
-        if self.has_own_root and (config.data.is_own or config.data.name in ("folder", "npz")):
+        if self.has_own_root and (
+            config.data.is_own or config.data.name in ("folder", "npz", "csv")
+        ):
             self._share: Callable[[int], Examples] = cache(partial(own_examples, config, task))
         else:
-            federation = load_federation(config)
+            federation = federation_for(config)
             if federation.task != task:
                 raise InputError(f"its copy of {config.data.name} differs from the server's")
             self._share = federation.share
@@ -110,26 +111,3 @@ class _Site:
 @lru_cache(maxsize=1)
 def _site(run_id: int, run_config: tuple[Any, ...], overrides: tuple[Any, ...]) -> _Site:
     return _Site(read_job(dict(run_config), dict(overrides)), "data.root" in dict(overrides))
-
-
-def own_examples(config: Config, task: Task, number: int) -> Examples:
-    """Return all training examples under a node's own root, numbered as the server's classes."""
-    settings = config.data
-    if settings.is_own:
-        dataset = read_own(config, number)
-        shape = dataset.task.shape if dataset.task else None
-    else:
-        if task.height == task.width:
-            settings = settings.model_copy(update={"image_size": task.height})
-        dataset = read_dataset(settings, spare="test")
-        height, width, channels = dataset.train.inputs.shape[1:]  # type: ignore[union-attr]
-        shape = (channels, height, width)
-    if shape != task.input_shape:
-        raise InputError(f"its examples have shape {shape}, the server's {task.input_shape}")
-    numbers = {name: number for number, name in enumerate(task.classes)}
-    if settings.is_own:  # a Dataset need not name its classes
-        numbers = {str(number): number for number in numbers.values()} | numbers
-    if unknown := [name for name in dataset.classes if name not in numbers]:
-        raise InputError(f"it has classes that the server's data lacks: {unknown[:5]}")
-    table = torch.tensor([numbers[name] for name in dataset.classes])
-    return replace(dataset.train, labels=table[dataset.train.labels])

@@ -15,9 +15,13 @@ from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from fl_lightning.models.custom import in_training
+from fl_lightning.models.custom import in_training, lightning_package
 
 _PRECISIONS: dict[str, Any] = {"float32": "32-true", "bf16": "bf16-mixed"}
+_SILENT = {
+    **dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False),
+    **{"enable_model_summary": False, "num_sanity_val_steps": 0},
+}
 _PACKAGES = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _LOGGERS = (*_PACKAGES, *(f"{package}.utilities.rank_zero" for package in _PACKAGES))
 
@@ -44,9 +48,9 @@ def _leave_cuda_alone(trainer: Any) -> None:
     """
     trainer._checkpoint_connector.resume_end = lambda: None
 
-    def run_stage() -> None:
+    def run_stage() -> Any:
         trainer.lightning_module.zero_grad()
-        trainer.fit_loop.run()
+        return trainer.fit_loop.run() if trainer.training else trainer._evaluation_loop.run()
 
     trainer._run_stage = run_stage
 
@@ -83,7 +87,10 @@ def trainer_on(
     precision: str = "float32",
     package: str = "lightning.pytorch",
     callbacks: Sequence[Any] = (),
+    *,
+    logs: bool = False,
 ) -> Any:
+    """Unless it `logs`, `self.log` does nothing, which is faster."""
     environments = importlib.import_module(f"{package}.plugins.environments")
     with quietly():
         trainer = importlib.import_module(package).Trainer(
@@ -95,8 +102,9 @@ def trainer_on(
             precision=_PRECISIONS[precision],
             max_epochs=0,
             limit_val_batches=0,
+            inference_mode=False,
             callbacks=list(callbacks),
-            barebones=True,
+            **(_SILENT if logs else {"barebones": True}),
         )
     _leave_cuda_alone(trainer)
     return trainer
@@ -105,10 +113,31 @@ def trainer_on(
 def fit(trainer: Any, module: LightningModule, batches: Iterable[Any], epochs: int = 1) -> None:
     """Train for so many more epochs: a Trainer counts on from its last `fit`."""
     trainer.fit_loop.max_epochs = trainer.current_epoch + epochs
+    with _running():
+        trainer.fit(in_training(module), batches)
+
+
+def own_test_step(module: Any) -> str | None:
+    """Name the step by which a LightningModule tests itself, if it has one."""
+    return next((s for s in ("test_step", "validation_step") if lightning_package(module, s)), None)
+
+
+def logged_in_test(module: Any, batches: Iterable[Any], device: torch.device) -> dict[str, float]:
+    """Run a module's own test, and return the mean of all that it logs."""
+    step = str(own_test_step(module))
+    trainer = trainer_on(device, package=str(lightning_package(module, step)), logs=True)
+    trainer.limit_val_batches = 1.0
+    with _running():
+        run = trainer.test if step == "test_step" else trainer.validate
+        return dict(run(module, batches, verbose=False)[0])
+
+
+@contextmanager
+def _running() -> Iterator[None]:
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         with quietly():
-            trainer.fit(in_training(module), batches)
+            yield
     except SystemExit as stop:
         if not isinstance(stop.__context__, KeyboardInterrupt):
             # Lightning would answer SIGTERM with status 0.

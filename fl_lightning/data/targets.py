@@ -1,0 +1,106 @@
+"""A table's target columns as labels, and the task that they imply. Raises ValueError."""
+
+import re
+
+import numpy as np
+import pandas as pd
+from natsort import natsorted, ns
+
+from fl_lightning.data.cells import as_labels, as_numbers
+
+_MOST_NUMBERED_CLASSES = 20
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+Targets = tuple[str, np.ndarray, list[str]]
+"""The task, each row's label, and the names of the model's outputs."""
+
+
+def read_targets(table: pd.DataFrame, asked: str, mark: str) -> Targets:
+    """`table` has the target columns alone, and no gap but for a list of no labels."""
+    names, first = list(table.columns), table.iloc[:, 0]
+    if asked == "segmentation":
+        raise ValueError("a table has no masks; give a Dataset for task.name = segmentation")
+    if len(names) == 1 and asked == "multilabel":
+        return _listed_labels(first)
+    if len(names) == 1 and asked != "regression":
+        if asked == "classification" or (numbers := as_numbers(first, mark)) is None:
+            return _classes(first, asked)
+        if _are_classes(numbers, str(first.name)):
+            return _classes(pd.Series(numbers, name=first.name), asked)
+    values = np.stack([_numbers(table[name], mark) for name in names], axis=1)
+    is_binary = bool(np.isin(values, (0, 1)).all())
+    if asked == "regression" or (asked == "auto" and not is_binary):
+        return "regression", values, names
+    is_one_hot = is_binary and (values.sum(1) == 1).all()
+    if asked == "classification" and is_one_hot:
+        return asked, values.argmax(1), names
+    if asked == "auto" and is_one_hot:
+        raise ValueError("each row has one target set; give task.name=classification or multilabel")
+    if not is_binary or asked == "classification":
+        raise ValueError(f"the columns {', '.join(names)} do not suit task.name = {asked}")
+    return "multilabel", values.astype(np.float32), names
+
+
+def _are_classes(numbers: np.ndarray, name: str) -> bool:
+    """Classes are numbered from 0 or 1 without a break. Quantities are fractions, or many."""
+    distinct = np.unique(numbers[~np.isnan(numbers)])
+    if np.isnan(numbers).any() or (distinct // 1 != distinct).any():
+        return False
+    is_numbered = distinct[0] in (0, 1) and np.ptp(distinct) < len(distinct)
+    is_few = len(distinct) <= _MOST_NUMBERED_CLASSES
+    if len(distinct) <= 2 or (is_numbered and is_few):
+        return True
+    if is_numbered or is_few:
+        raise ValueError(
+            f"{name} holds {len(distinct)} whole numbers from {distinct[0]:g} to {distinct[-1]:g}; "
+            "give task.name=classification or regression"
+        )
+    return False
+
+
+def _numbers(column: pd.Series, mark: str) -> np.ndarray:
+    if (numbers := as_numbers(column, mark)) is None:
+        numbers = as_labels(column).str.lower().map(_TRUTHS).to_numpy(np.float64)
+    if np.isnan(numbers).any():
+        row = np.isnan(numbers).argmax()
+        raise ValueError(
+            f"{column.name} must hold numbers, but row {column.index[row]} has "
+            f"{column.iloc[row]!r:.40}"
+        )
+    return numbers
+
+
+def _classes(column: pd.Series, asked: str) -> Targets:
+    labels = as_labels(column)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        classes = [str(name).strip() for name in column.cat.categories]
+    else:
+        are_numbers = all(re.fullmatch(r"-?[0-9.]+", name) for name in labels.unique())
+        classes = (
+            natsorted(labels.unique(), alg=ns.REAL) if are_numbers else sorted(labels.unique())
+        )
+    if asked == "auto" and len(classes) > max(_MOST_NUMBERED_CLASSES, len(labels) / 2):
+        raise ValueError(
+            f"nearly every row has a {column.name} of its own; if those are classes, give "
+            "task.name=classification"
+        )
+    spellings = pd.Series(classes).groupby([name.casefold() for name in classes]).agg(list)
+    if asked == "auto" and (
+        alike := next((s for s in spellings if len(s) > 1 and len(s[0]) > 1), None)
+    ):
+        raise ValueError(
+            f"{column.name} has both {alike[0]} and {alike[1]}; spell them alike or, if they are "
+            "two classes, give task.name=classification"
+        )
+    return (
+        "classification",
+        pd.Index(classes).get_indexer(pd.Index(labels)).astype(np.int64),
+        classes,
+    )
+
+
+def _listed_labels(column: pd.Series) -> Targets:
+    """Read cells such as ``drama|comedy``."""
+    cells = as_labels(column).fillna("").str.replace(r"\s*[|,;]\s*", "|", regex=True)
+    flags = cells.str.get_dummies("|")
+    return "multilabel", flags.to_numpy(np.float32), list(flags.columns)

@@ -1,0 +1,1 @@
+"""What a job is to learn: one file for each task, with its loss and its metrics."""

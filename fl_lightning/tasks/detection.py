@@ -1,0 +1,162 @@
+"""Telling the task from the labels."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from fl_lightning.errors import InputError
+from fl_lightning.tasks.base import IGNORED
+from fl_lightning.tasks.segmentation import VOID
+from fl_lightning.tasks.spec import NO_TASK, TaskSpec
+
+_MOST_CLASSES = 1_000_000
+_MOST_FLOAT_CLASSES = 1000
+
+
+class AmbiguousTaskError(InputError):
+    """The labels do not say what is to be learnt."""
+
+
+@dataclass
+class LabelSurvey:
+    """What a data set's labels have in common, gathered a batch at a time."""
+
+    shape: tuple[int, ...] | None = None
+    """Of the first, less a leading axis of one. It is None if there are no labels."""
+    count: int = 0
+    is_float: bool = False
+    is_whole: bool = True
+    is_one_hot: bool = True
+    lowest: float = math.inf
+    highest: float = -math.inf
+    highest_in_masks: float = 0
+    highest_token: int = 0
+    alignments: set[str] = field(default_factory=lambda: {"same", "next"})
+    """How every label lies to its input's tokens: at the same position, or one further."""
+
+    def add(self, labels: Tensor, tokens: Tensor | None = None) -> None:
+        """Take in the labels of some examples, and their inputs if those could be tokens."""
+        if not labels.numel():
+            return
+        shape = tuple(labels.shape[1:])
+        if self.shape is None:
+            self.shape = () if math.prod(shape) == 1 else shape[shape[0] == 1 and len(shape) > 2 :]
+        self.count += len(labels)
+        self.is_float |= labels.is_floating_point()
+        values = labels.double().numpy()
+        low, high = float(values.min()), float(values.max())
+        if not math.isfinite(low + high):
+            raise InputError("a label is NaN or infinite")
+        self.lowest, self.highest = min(self.lowest, low), max(self.highest, high)
+        self.is_whole = self.is_whole and bool((values // 1 == values).all())
+        self.is_one_hot = self.is_one_hot and len(shape) == 1 and bool((values.sum(1) == 1).all())
+        if len(shape) > 1:
+            self.highest_in_masks = max(self.highest_in_masks, (values * (values != VOID)).max())
+        if tokens is None or tokens.shape != labels.shape or len(shape) != 1:
+            self.alignments.clear()
+            return
+        self.highest_token = max(self.highest_token, int(tokens.max()), int(high))
+        for name, ahead in (("same", 0), ("next", 1)):
+            own = labels[:, : shape[0] - ahead]
+            if not ((own == tokens[:, ahead:]) | (own == IGNORED)).all():
+                self.alignments.discard(name)
+
+    @property
+    def _is_binary(self) -> bool:
+        return self.is_whole and self.lowest >= 0 and self.highest <= 1
+
+    def task_name(self, asked: str) -> str:
+        """Return the task that was asked for, if the labels suit it, or else work one out."""
+        if self.shape is None:
+            raise AmbiguousTaskError(
+                "the examples have no labels: each must be (input, label) or a dict with the key "
+                "label or data.target, unless a LightningModule trains and tests by its own steps"
+            )
+        name = self._guess(self.shape) if asked == "auto" else asked
+        is_class = self.is_whole and self.lowest >= 0 and self.highest < _MOST_CLASSES
+        suits, needs = {
+            "classification": (
+                is_class and (not self.shape or (self.is_one_hot and self._is_binary)),
+                "a class number from 0",
+            ),
+            "multilabel": (self._is_binary and len(self.shape) < 2, "a row of zeros and ones"),
+            "segmentation": (self.is_whole and bool(self.shape), "a map of class numbers"),
+            "language-model": (self.is_whole and len(self.shape) == 1, "a row of token numbers"),
+        }.get(name, (True, ""))
+        if not suits:
+            raise InputError(f"for task.name = {name} a label must be {needs}, but {self._facts()}")
+        return name
+
+    def _guess(self, shape: tuple[int, ...]) -> str:
+        if not self.is_whole:
+            return "regression"
+        if not shape:
+            # Floats that are whole and large are prices or counts as often as classes.
+            most = max(_MOST_FLOAT_CLASSES, self.count) if self.is_float else _MOST_CLASSES
+            if self.lowest >= 0 and self.highest < most:
+                return "classification"
+            raise self._question("regression, or number the classes from 0")
+        if self.alignments:
+            return "language-model"
+        if len(shape) > 1:
+            if self.is_float and not self._is_binary:
+                raise self._question("segmentation or regression")
+            return "segmentation"
+        if not self._is_binary:
+            raise self._question("regression, segmentation or language-model")
+        if self.is_one_hot:
+            raise self._question("classification if they are one-hot, or else multilabel")
+        return "multilabel"
+
+    def _question(self, choices: str) -> AmbiguousTaskError:
+        return AmbiguousTaskError(
+            f"the task is unclear, as {self._facts()}; give task.name={choices}"
+        )
+
+    def _facts(self) -> str:
+        kind = "whole numbers" if self.is_whole else "fractions"
+        shape = f"of shape {self.shape} " if self.shape else ""
+        return f"the labels are {kind} {shape}from {self.lowest:g} to {self.highest:g}"
+
+    def described(self, spec: TaskSpec, name: str, known: list[str]) -> TaskSpec:
+        """Return `spec` with all that follows from the labels. `known` may name the classes."""
+        shape = self.shape or ()
+        if name == NO_TASK:
+            return replace(spec, name=name, label_shape=shape)
+        if name == "language-model":
+            return replace(
+                spec,
+                name=name,
+                label_shape=shape,
+                vocabulary=1 + max(self.highest_token, int(self.highest)),
+                shifts_labels="same" in self.alignments,
+            )
+        if name == "segmentation":
+            is_wide = self.highest > VOID or len(shape) == 1
+            count = 1 + int(self.highest if is_wide else self.highest_in_masks)
+            if count == 1 and self.highest == VOID:
+                raise InputError("the masks hold only 0 and 255, which is ignored; divide by 255")
+        elif name == "classification" and not shape:
+            count = 1 + int(self.highest)
+        else:
+            count = shape[0] if shape else 1
+        classes = known[:count] if len(known) >= count else map(str, range(count))
+        return replace(spec, name=name, label_shape=shape, classes=tuple(classes))
+
+
+def standardised(targets: Tensor, spec: TaskSpec) -> Tensor:
+    """Return regression targets as the model is to give them."""
+    mean, std = (torch.tensor(x, dtype=torch.float64) for x in (spec.target_mean, spec.target_std))
+    return ((targets.double().reshape(len(targets), -1) - mean) / std).float()
+
+
+def with_target_scale(spec: TaskSpec, targets: Tensor) -> TaskSpec:
+    """Return `spec` with the mean and the deviation of these training targets."""
+    rows = targets.double().reshape(len(targets), -1).numpy()
+    return replace(
+        spec,
+        target_mean=tuple(float(f"{x:.12g}") for x in rows.mean(0)),
+        target_std=tuple(float(f"{x:.12g}") or 1.0 for x in rows.std(0)),
+    )

@@ -1,0 +1,171 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import mean_absolute_error
+
+import fl_lightning
+from fl_lightning import machine
+from fl_lightning.data.federation import load_federation
+from fl_lightning.models.build import build_model
+from fl_lightning.settings.reader import read_config
+from tests.tasks.jobs import BASE, run, trained
+
+JOB = {"data.name": "csv", "data.root": "t.csv", "data.target": "price", "model.name": "mlp"}
+
+
+def houses(count=60):
+    rng = np.random.default_rng(0)
+    area = rng.uniform(500, 3000, count).round(1)
+    return pd.DataFrame(
+        {
+            "area": area,
+            "rooms": np.where(np.arange(count) % 7, rng.integers(1, 6, count), np.nan),
+            "town": rng.choice(["Köln", "Saint-Étienne", "Bath, Spa"], count),
+            "sold": pd.Timestamp("2024-01-13") + pd.to_timedelta(np.arange(count), "D"),
+            "price": (200 * area + rng.normal(0, 5000, count)).round(2),
+        }
+    )
+
+
+def federation(content=None, overrides=None):
+    if content is not None:
+        Path("t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_federation(read_config("digits", BASE | JOB | (overrides or {})))
+
+
+def _with_money(table):
+    return table.assign(
+        price=table.price.map("${:,.2f}".format), area=table.area.map("{:,}".format)
+    )
+
+
+SAVED = {
+    "excel-utf8": lambda t: t.to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig"),
+    "excel-german": lambda t: t.to_csv(
+        index=False, sep=";", decimal=",", date_format="%d.%m.%Y"
+    ).encode("cp1252"),
+    "excel-unicode-text": lambda t: t.to_csv(index=False, sep="\t").encode("utf-16"),
+    "american-dates": lambda t: t.to_csv(index=False, date_format="%m/%d/%Y"),
+    "old-mac": lambda t: t.to_csv(index=False, lineterminator="\r"),
+    "pandas-index": lambda t: t.to_csv(),
+    "r": lambda t: t.to_csv(quoting=2, na_rep="NA"),
+    "title": lambda t: "House sales, by price\n\n" + t.to_csv(index=False),
+    "separator-line": lambda t: "sep=;\n" + t.to_csv(index=False, sep=";"),
+    "empty-rows": lambda t: t.to_csv(index=False) + ",,,,\n\n,,,,\n",
+    "empty-columns": lambda t: t.to_csv(index=False).replace("\n", ",,\n"),
+    "total": lambda t: t.to_csv(index=False) + "Total,,,,12345678\n",
+    "money": lambda t: _with_money(t).to_csv(index=False),
+    "heading": lambda t: t.rename(columns={"price": " Price "}).to_csv(index=False),
+    "id": lambda t: t.assign(house_id=range(100, 160)).to_csv(index=False),
+}
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_a_file_as_people_save_it_is_the_same_data_as_a_clean_one(save):
+    clean = federation(houses().to_csv(index=False))
+    assert federation(save(houses())).fingerprint() == clean.fingerprint()
+
+
+def test_inputs_and_targets_are_scaled_by_the_training_rows_alone():
+    Path("train.csv").write_text("x,kind,price\n1,a,10.5\n3,b,30.5\n,a,10.5\n,b,30.5\n")
+    Path("test.csv").write_text("price,kind,x\n40.5,new,6\n")
+    test = federation(None, {"data.root": "."}).held_out["test"]
+    # x has mean 2 and deviation 1, and a flag for gaps; the price has 20.5 and 10.
+    assert test.inputs.tolist() == [[4.0, 0.0, 0.0, 0.0]]
+    assert test.labels.tolist() == [[2.0]]
+
+
+def test_scores_are_in_the_users_units():
+    table = houses(200)
+    table[:150].to_csv("train.csv", index=False)
+    table[150:].to_csv("test.csv", index=False)
+    job = JOB | {"data.root": ".", "train.rounds": 10}
+    result, data = run(job), federation(None, job)
+    model = trained(lambda: build_model(read_config("digits", BASE | job), data.task), result)
+    known = table.price[:150]
+    prices = model(data.held_out["test"].inputs).double() * known.std(ddof=0) + known.mean()
+    error = mean_absolute_error(table.price[150:], prices)
+    assert result.metrics[-1]["mae"] == pytest.approx(error, rel=1e-5)
+    assert result.metrics[-1]["r2"] > 0.9
+
+
+def test_clients_by_a_column_hold_their_own_rows_and_never_see_that_column():
+    table = houses()
+    job = {"data.client_column": "town", "data.clients": 3}
+    data = federation(table.to_csv(index=False), job)
+    assert data.client_names == ("Bath, Spa", "Köln", "Saint-Étienne")
+    assert [column["name"] for column in data.task.columns] == ["area", "rooms", "sold"]
+    for client, town in enumerate(data.client_names):
+        tested = data.held_out["test"].labels[data.test_owners == client]
+        own = torch.cat([data.share(client).labels, tested]).double()
+        prices = own * data.task.target_std[0] + data.task.target_mean[0]
+        assert sorted(prices[:, 0]) == pytest.approx(sorted(table.price[table.town == town]))
+
+
+def test_a_data_frame_and_a_hugging_face_dataset_are_the_same_data_as_their_csv():
+    datasets = pytest.importorskip("datasets")
+    expected = federation(houses().to_csv(index=False)).fingerprint()
+    for data in (houses(), datasets.Dataset.from_pandas(houses())):
+        assert federation(None, {"data.name": data}).fingerprint() == expected
+
+
+def test_a_partitioner_of_flwr_datasets_gives_the_clients():
+    partitioners = pytest.importorskip("flwr_datasets.partitioner")
+    datasets, table = pytest.importorskip("datasets"), houses()
+    partitioner = partitioners.NaturalIdPartitioner("town")
+    partitioner.dataset = datasets.Dataset.from_pandas(table[:45])
+    own = partitioner, datasets.Dataset.from_pandas(table[45:])
+    data = federation(None, {"data.name": own, "data.clients": 3})
+    assert sorted(data.sizes) == sorted(table.town[:45].value_counts())
+
+
+@pytest.mark.parametrize(
+    ("cells", "task", "classes"),
+    [
+        (["no", "yes"], "classification", ("no", "yes")),
+        (["1", "2", "3"], "classification", ("1", "2", "3")),
+        (["=1+1", "None"], "classification", ("=1+1", "None")),
+        (["0.5", "7"], "regression", ("price",)),
+    ],
+)
+def test_the_task_follows_from_the_target(cells, task, classes):
+    rows = "".join(f"{row % 5},{cells[row % len(cells)]}\n" for row in range(30))
+    spec = federation("x,price\n" + rows).task
+    assert (spec.name, spec.classes) == (task, classes)
+
+
+def test_a_column_of_lists_is_a_multilabel_target():
+    content = "x,price\n" + "1,drama|comedy\n2,\n3,drama\n" * 5
+    data = federation(content, {"task.name": "multilabel"})
+    assert data.task.classes == ("comedy", "drama")
+    assert set(map(tuple, data.train.labels.tolist())) == {(1, 1), (0, 0), (0, 1)}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("x,cost\n1,2\n", "no column price; set data.target to one of x, cost"),
+        ("x,x,price\n1,2,3\n", "two columns called x"),
+        ("x,price\n", "no usable row"),
+        ("x,price\n" + "1,0.5\n" * 20 + "l2,0.7\n", "x holds numbers, but row 22 has 'l2'"),
+        ("x,price\n1,0.5\n2,0.7,9\n", "more cells than the heading"),
+        ("x;price\n1.234;1.500\n2.345;2.500\n", "which is its decimal mark"),
+        ("x,price\n01/02/2024,0.5\n03/04/2024,0.7\n", "in no clear order"),
+        ("x,price\n1,10\n2,20\n3,50\n", "task.name=classification or regression"),
+        ("x,price\n1,Yes\n2,yes\n3,no\n", "both Yes and yes"),
+        ("x,price\ninf,0.5\n2,0.7\n", "x is infinite in row 2"),
+        (b"PK\x03\x04\x00\x00\x08\x00\xff\x00\x81", "save it as CSV"),
+    ],
+)
+def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(content, cause):
+    with pytest.raises(fl_lightning.InputError, match=cause):
+        federation(content)
+
+
+def test_a_table_that_cannot_fit_is_refused_before_it_is_read(monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 10_000)
+    with pytest.raises(fl_lightning.InputError, match=r"the table in .*t\.csv"):
+        federation(b"\xff" * 2000)
