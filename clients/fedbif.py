@@ -11,6 +11,7 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
 from fl_lightning.wire.state import ClientState
+from fl_lightning.wire.stopwatch import coding
 
 from .base import require_finite
 from .virtual_bits import STORAGE, VirtualBits, first_magnitudes, inherited_bound
@@ -69,10 +70,11 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
             state.spill_to_disk(
                 "codes", {name: coded.codes.cpu() for name, coded in received.items()}
             )
-        for name, bits in trained.items():
-            before = received[name].field(active) if entropy else None
-            reply[f"codes/{name}"] = write_codes(bits.bits(), len(active), entropy, before)
-        return reply | write_plain(self.tensors, self.plain)
+        with coding():
+            for name, bits in trained.items():
+                before = received[name].field(active) if entropy else None
+                reply[f"codes/{name}"] = write_codes(bits.bits(), len(active), entropy, before)
+            return reply | write_plain(self.tensors, self.plain)
 
     def _drawn(
         self, position: int, received: dict[str, CodedTensor], generator: torch.Generator

@@ -132,8 +132,9 @@ class LocalTraining:
             self._follow_the_model()
         loss = torch.as_tensor(total, device=self.device) / max(1, count)
         require_finite([loss, *self.tensors.values()])
-        told = encode_number(float(loss)) if count else b""  # a module's step may return none
-        return {"examples": encode_count(len(shard)), "loss": told}
+        # A module's step may return no loss.
+        told = {"loss": encode_number(float(loss))} if count else {"no-loss": b""}
+        return {"examples": encode_count(len(shard))} | told
 
     def _follow_the_model(self) -> None:
         """A model may assign new buffers as it trains. New parameters would never be sent."""

@@ -47,6 +47,7 @@ def average_replies(
         with reading(client):
             count = decode_count(part(payload, "examples"))
             mean.add(decode(client, payload), count)
-            if told := part(payload, "loss"):
-                loss, examples = loss + count * decode_number(told), examples + count
+            if "no-loss" not in payload:
+                loss += count * decode_number(part(payload, "loss"))
+                examples += count
     return mean.result(like), {"train_loss": loss / examples} if examples else {}

@@ -20,6 +20,7 @@ from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
 from fl_lightning.wire.ledger import Ledger
 from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.stopwatch import coding
 from fl_lightning.wire.traffic import Traffic
 
 from .averaging import average_replies
@@ -52,6 +53,7 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
             for name in self.quantized
         }
 
+    @coding()
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
         self.sent = self.quantize(self.weights, round_)
         plain, entropy = write_plain(self.weights, self.plain), self.settings.entropy
@@ -75,6 +77,7 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
         entropy, answered = self.settings.entropy, set()
         received = {name: coded.field(active) for name, coded in self.sent.items() if entropy}
 
+        @coding()
         def decode(client: int, payload: Payload) -> Tensors:
             """Return the plain tensors, and each weight's active bits as one small number."""
             answered.add(client)

@@ -1,4 +1,5 @@
 import os
+import runpy
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,11 @@ Path(_home.name, "ray_bootstrap_config.yaml").write_text("{}")
 os.environ["HOME"] = _home.name
 # Tests run side by side, and threads that wait for a busy core spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+_quick_start = Path(__file__).with_name("quick_start")
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.getenv("PYTHONPATH"), str(_quick_start)])
+)
+runpy.run_path(str(_quick_start / "sitecustomize.py"))
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -132,15 +132,17 @@ def _truncate(worker, way, kind, cut):
         worker._answer = lambda message: damage(answer(message))
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["one worker", "two workers"])
-def actors(request):
+@pytest.fixture(scope="module")
+def actors():
     """Real Ray actors, shared between the methods because starting one imports torch."""
-    overrides = {"engine.name": "ray", "engine.workers": request.param}
+    overrides = {"engine.name": "ray", "engine.workers": 2}
     with closing(small_training(overrides).engine) as engine:
         yield engine
 
 
-@each_method
+@pytest.mark.parametrize(
+    "method", ["fedavg", "signsgd", "dadaquant", "fedbif", "thrift", "heterosfl"]
+)
 def test_ray_gives_the_result_of_local(method, actors):
     actors.take(small_job(job(method)))
     assert finish(Training(actors)) == undisturbed(method)

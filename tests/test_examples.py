@@ -12,6 +12,7 @@ from tests.tasks.jobs import save_checkpoint
 EXAMPLES = REPOSITORY / "examples"
 
 
+@pytest.mark.slow
 def test_own_model_and_data_give_one_result_as_a_scripts_objects_on_ray_and_as_paths(tmp_path):
     script = [sys.executable, EXAMPLES / "own_model_and_data.py"]
     subprocess.run(script, check=True, capture_output=True, timeout=240)
@@ -53,6 +54,7 @@ def test_the_new_method_is_fedavg_without_momentum_and_resumes_with_it():
         small_run(job | {"method.momentum": 1})
 
 
+@pytest.mark.slow
 def test_the_compressed_app_learns_on_a_twentieth_of_the_bytes():
     result = simulate("--app", EXAMPLES / "compressed-app", "--num-supernodes", 4)
     assert result.returncode == 0, result.stderr

@@ -37,12 +37,14 @@ def read_folder(
     labels, classes = number_classes(np.array([*train.values()]), np.array([*test.values()]))
     paths = [*train] if alone else [*train, *test]
     sizes, greys, depths = zip(*map(_header, paths), strict=True)
-    deep = [path for path, is_deep in zip(paths, depths, strict=True) if is_deep]
-    deep = [path for path in deep if path in train] or deep
+    # Beside images of 8 bits, which are never stretched, the others keep their full range.
+    deep = list(train) if all(depths) else []
     sample = [np.asarray(_opened(path)).ravel() for path in deep[:: len(deep) // _SAMPLE + 1]]
     span = (
         choose_window(np.concatenate([x[:: len(x) // 2**16 + 1] for x in sample]), window)
         if deep
+        else (window[0], window[1])
+        if window
         else FULL
     )
     width, height = (side, side) if side else Counter(sizes).most_common(1)[0][0]

@@ -15,6 +15,7 @@ from fl_lightning.wire.flower_private import ErrorCode
 from fl_lightning.wire.messages import from_record, reply, round_of
 from fl_lightning.wire.roster import introduction
 from fl_lightning.wire.state import ClientState
+from fl_lightning.wire.stopwatch import coding_time
 
 if TYPE_CHECKING:
     from clients.base import Client
@@ -40,10 +41,10 @@ def client_app(node_for: Callable[[Message, Context], AbstractContextManager[Nod
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        with node_for(message, context) as node:
+        with node_for(message, context) as node, coding_time() as stopwatch:
             payload = from_record(message.content)
             payload = node.client.respond(payload, round_of(message), node.shard, node.state)
-            return reply(payload, message)
+            return reply(payload, message, stopwatch.seconds)
 
     return app
 

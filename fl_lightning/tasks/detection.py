@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,7 @@ class LabelSurvey:
     is_float: bool = False
     is_whole: bool = True
     is_one_hot: bool = True
+    """Whether each is a row that adds up to 1."""
     lowest: float = math.inf
     highest: float = -math.inf
     highest_in_masks: float = 0
@@ -51,7 +53,7 @@ class LabelSurvey:
             raise InputError("a label is NaN or infinite")
         self.lowest, self.highest = min(self.lowest, low), max(self.highest, high)
         self.is_whole = self.is_whole and bool((values // 1 == values).all())
-        self.is_one_hot = self.is_one_hot and len(shape) == 1 and bool((values.sum(1) == 1).all())
+        self.is_one_hot = self.is_one_hot and len(shape) == 1 and np.allclose(values.sum(1), 1)
         if len(shape) > 1:
             self.highest_in_masks = max(self.highest_in_masks, (values * (values != VOID)).max())
         if tokens is None or tokens.shape != labels.shape or len(shape) != 1:
@@ -71,8 +73,9 @@ class LabelSurvey:
         """Return the task that was asked for, if the labels suit it, or else work one out."""
         if self.shape is None:
             raise AmbiguousTaskError(
-                "the examples have no labels: each must be (input, label) or a dict with the key "
-                "label or data.target, unless a LightningModule trains and tests by its own steps"
+                "the examples have no labels that are numbers: each must be (input, label) or a "
+                "dict with the key label or data.target, unless a LightningModule trains and tests "
+                "by its own steps"
             )
         name = self._guess(self.shape) if asked == "auto" else asked
         is_class = self.is_whole and self.lowest >= 0 and self.highest < _MOST_CLASSES
@@ -91,6 +94,8 @@ class LabelSurvey:
 
     def _guess(self, shape: tuple[int, ...]) -> str:
         if not self.is_whole:
+            if self.is_one_hot and shape and self.lowest >= 0:
+                raise self._question("regression, or turn soft labels into classes")
             return "regression"
         if not shape:
             # Floats that are whole and large are prices or counts as often as classes.

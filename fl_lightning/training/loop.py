@@ -13,6 +13,7 @@ from fl_lightning.runs.observer import Row
 from fl_lightning.training.meter import Meter
 from fl_lightning.training.tester import Tester
 from fl_lightning.wire.links import Links
+from fl_lightning.wire.stopwatch import coding_time
 from fl_lightning.wire.traffic import DIRECTIONS, Traffic
 
 if TYPE_CHECKING:
@@ -60,7 +61,10 @@ class Training:
     def run_round(self) -> Row:
         round_, began = len(self.rows) + 1, time.perf_counter()
         meter = Meter(self.engine, self.roster, self.links, round_)
-        values: dict[str, Any] = {"round": round_, **(self.strategy.run_round(round_, meter) or {})}
+        values: dict[str, Any] = {"round": round_}
+        with coding_time() as stopwatch:
+            values |= self.strategy.run_round(round_, meter) or {}
+        meter.traffic.coding_seconds += stopwatch.seconds
         if self.config.train.tests(round_):
             values |= self.tester.row(self.strategy.models())
         for way in DIRECTIONS:

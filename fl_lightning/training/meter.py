@@ -9,7 +9,7 @@ from fl_lightning.engines.base import Engine
 from fl_lightning.errors import RunError
 from fl_lightning.wire.grids import BaseGrid
 from fl_lightning.wire.links import Links
-from fl_lightning.wire.messages import from_record
+from fl_lightning.wire.messages import coding_seconds_of, from_record
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.traffic import Direction, Traffic
 
@@ -48,6 +48,7 @@ class Meter(BaseGrid):
         for reply in self._engine.stream(delivered):
             if reply.has_content():
                 count("uplink", reply.metadata.src_node_id, reply)
+                self.traffic.coding_seconds += coding_seconds_of(reply.content)
             replies += 1
             yield reply
         while self._engine.resent:

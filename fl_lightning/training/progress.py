@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
+from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
@@ -87,6 +88,7 @@ def live_bar() -> Iterator[Progress | None]:
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=None, table_column=Column(max_width=40)),
         TextColumn("{task.fields[figures]}", markup=False),
+        console=Console(),
         refresh_per_second=4,
         transient=True,
         redirect_stderr=sys.stderr.isatty(),

@@ -83,6 +83,7 @@ def _costs(training: Training) -> dict[str, Any]:
     return without_empty_savings(figures) | {
         "simulated_seconds": last["simulated_seconds"],
         "wall_seconds": last["wall_seconds"],
+        "coding_seconds": round(traffic.coding_seconds, 4),
     }
 
 

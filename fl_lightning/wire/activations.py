@@ -16,6 +16,7 @@ from fl_lightning.codecs.packing import pack, position_bits
 from fl_lightning.codecs.payload import Payload, WireError, expect_length, part
 from fl_lightning.codecs.torch_backend import TorchBackend, unpack
 from fl_lightning.tasks.base import Task
+from fl_lightning.wire.stopwatch import coding
 
 
 def label_shape(task: Task) -> tuple[int, ...]:
@@ -42,6 +43,7 @@ class Received:
     labels: Tensor
 
 
+@coding()
 def write_batch(
     activations: Tensor,
     labels: Tensor,
@@ -60,6 +62,7 @@ def write_batch(
     return values, payload | {"activations": codec.encode(values.detach(), generator)}
 
 
+@coding()
 def read_batch(
     payload: Payload,
     count: int,

@@ -11,6 +11,7 @@ from fl_lightning.codecs.backend import backend_of
 from fl_lightning.codecs.codes import read_codes, write_codes
 from fl_lightning.codecs.payload import Payload, decode_number, encode_number, part
 from fl_lightning.codecs.rounding import round_to_codes
+from fl_lightning.wire.stopwatch import coding
 
 
 def active_positions(round_: int, bits: int, active_bits: int) -> range:
@@ -39,6 +40,7 @@ class CodedTensor:
         return cls(codes.to(torch.uint8), radius, bits)
 
     @classmethod
+    @coding()
     def read(
         cls,
         payload: Payload,

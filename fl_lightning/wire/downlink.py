@@ -20,6 +20,7 @@ from fl_lightning.wire.ledger import Ledger
 from fl_lightning.wire.rates import read_rate, write_rate
 from fl_lightning.wire.repairs import NO_REPAIRS, find_repairs
 from fl_lightning.wire.replica import DownlinkFormat
+from fl_lightning.wire.stopwatch import coding
 
 
 @dataclass
@@ -41,13 +42,13 @@ class Downlink:
     def __init__(
         self,
         format_: DownlinkFormat,
-        coding: Coding,
+        settings: Coding,
         weights: Arrays,
         *,
         is_pretrained: bool,
         repairs: bool = False,
     ) -> None:
-        self.format, self._coding, self._repairs = format_, coding, repairs
+        self.format, self._coding, self._repairs = format_, settings, repairs
         self.target, self.version = weights, 0
         self.lanes = {
             n: Lane(weights, Ledger(is_pretrained=is_pretrained)) for n in range(format_.lanes)
@@ -83,6 +84,7 @@ class Downlink:
         ledger = self.lane_of(client).ledger
         return self.is_lossless or ledger.since(ledger.held_by(client)) is None
 
+    @coding()
     def payload_for(self, client: int) -> Payload:
         """Return what brings a client up to date. A whole model is one payload for all."""
         lane, number = self.lane_of(client), self.format.lane(client)
@@ -110,6 +112,7 @@ class Downlink:
         check = {"checksum": checksum(replica)} if self._coding.checks_models else {}
         return self.opening(client) | check | write_plain(replica)
 
+    @coding()
     def publish(self, weights: Arrays, change: Arrays, round_: int, scale: float = 1) -> None:
         """Make `weights` the next version, coded with `scale` times the usual bits.
 

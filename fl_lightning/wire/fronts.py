@@ -11,6 +11,7 @@ from fl_lightning.codecs.base import ArrayCodec
 from fl_lightning.codecs.floats import Float32
 from fl_lightning.codecs.payload import Payload, part, read_plain, write_plain
 from fl_lightning.models.tensors import Tensors
+from fl_lightning.wire.stopwatch import coding
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Fronts:
     def coded(self) -> Collection[str]:
         return () if isinstance(self.codec, Float32) else self.trained
 
+    @coding()
     def write(
         self,
         front: Mapping[str, Tensor],
@@ -41,6 +43,7 @@ class Fronts:
             payload[f"codes/{name}"] = self.codec.encode(values, generator)
         return payload
 
+    @coding()
     def read(self, payload: Payload, like: Mapping[str, Tensor], add: bool = False) -> Tensors:
         """With `add`, the payload holds changes, and they are added to `like`."""
         front = read_plain(payload, like, [name for name in like if name not in self.coded])

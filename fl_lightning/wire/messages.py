@@ -1,12 +1,14 @@
 """Payloads inside Flower messages. The round travels as the message's group id."""
 
 from collections.abc import Mapping
+from typing import cast
 
-from flwr.app import Array, ArrayRecord, Message, MessageType, RecordDict
+from flwr.app import Array, ArrayRecord, Message, MessageType, MetricRecord, RecordDict
 
 from fl_lightning.codecs.payload import Payload, WireError
 
 RECORD = "payload"
+_TIME = "coding"
 _RAW = "fl-lightning.bytes"  # any stype but NumPy's makes Flower carry the bytes as they are
 
 
@@ -22,8 +24,10 @@ def to_record(payload: Payload) -> RecordDict:
 
 
 def from_record(content: RecordDict) -> Payload:
-    # Anything beside the payload would cross the wire uncounted.
-    if list(content) != [RECORD] or not isinstance(arrays := content[RECORD], ArrayRecord):
+    # Anything else would cross the wire uncounted.
+    if content.keys() - {_TIME} != {RECORD} or not isinstance(
+        arrays := content[RECORD], ArrayRecord
+    ):
         raise WireError(f"a message must hold one payload, not the records {list(content)}")
     return {name: array.data for name, array in arrays.items()}
 
@@ -38,8 +42,16 @@ def requests(payloads: Mapping[int, Payload], round_: int) -> list[Message]:
     ]
 
 
-def reply(payload: Payload, to: Message) -> Message:
-    return Message(to_record(payload), reply_to=to)
+def reply(payload: Payload, to: Message, coding_seconds: float = 0) -> Message:
+    """The time is a measurement of ours, which no method sees, and so is not counted."""
+    content = to_record(payload)
+    if coding_seconds:
+        content[_TIME] = MetricRecord({"seconds": coding_seconds})
+    return Message(content, reply_to=to)
+
+
+def coding_seconds_of(content: RecordDict) -> float:
+    return cast(float, content[_TIME]["seconds"]) if _TIME in content else 0.0
 
 
 def round_of(message: Message) -> int:

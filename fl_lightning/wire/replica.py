@@ -24,6 +24,7 @@ from fl_lightning.seeding import Draw
 from fl_lightning.wire.chains import unchain
 from fl_lightning.wire.rates import read_rate
 from fl_lightning.wire.repairs import apply_repairs
+from fl_lightning.wire.stopwatch import coding
 
 
 class Replica(NamedTuple):
@@ -63,6 +64,7 @@ class DownlinkFormat:
         weights |= {name: moved(base[name], values) for name, values in change.items()}
         return apply_repairs(weights, base, difference, self.coded.shapes)
 
+    @coding()
     def follow(
         self,
         payload: Payload,

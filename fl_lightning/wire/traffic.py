@@ -56,6 +56,7 @@ class Traffic:
         self._turns.update(other._turns)
         self.uplink_bytes += other.uplink_bytes
         self.downlink_bytes += other.downlink_bytes
+        self.coding_seconds += other.coding_seconds
 
     def total(
         self,
@@ -84,9 +85,14 @@ class Traffic:
         return sum(count for key, count in self._turns.items() if key[0] == direction)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"bytes": list(self._bytes.items()), "turns": list(self._turns.items())}
+        return {
+            "bytes": list(self._bytes.items()),
+            "turns": list(self._turns.items()),
+            "coding_seconds": self.coding_seconds,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._bytes = Counter({tuple(key): size for key, size in state["bytes"]})
         self._turns = Counter({tuple(key): count for key, count in state["turns"]})
         self.uplink_bytes, self.downlink_bytes = map(self.total, DIRECTIONS)
+        self.coding_seconds = state.get("coding_seconds", 0.0)

@@ -11,6 +11,7 @@ from fl_lightning.codecs.payload import Payload, read_plain, write_plain
 from fl_lightning.codecs.spec import ModelSpec
 from fl_lightning.codecs.stage import Stage
 from fl_lightning.wire.rates import read_rate, write_rate
+from fl_lightning.wire.stopwatch import coding
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Uplink:
     def plain(self) -> list[str]:
         return [name for name in self.spec.shapes if name not in self.coded.shapes]
 
+    @coding()
     def encode(
         self, trained: Arrays, received: Arrays, state: Any, key: int, scale: float = 1
     ) -> tuple[Payload, Any]:
@@ -44,6 +46,7 @@ class Uplink:
         payload, state = self.codec.at_rate(read_rate(rate)).encode(change, state, context)
         return payload | rate | write_plain(trained, self.plain), state
 
+    @coding()
     def decode(
         self, payload: Payload, received: Arrays, state: Any, key: int, moving: Container[str]
     ) -> tuple[Arrays, Any]:

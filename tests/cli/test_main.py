@@ -18,13 +18,14 @@ def processes_marked(mark):
     return found
 
 
+@pytest.mark.slow
 def test_the_default_job_shows_the_method_quietly_and_leaves_nothing_behind(tmp_path):
     (tmp_path / "home").mkdir()
     (tmp_path / "home/ray_bootstrap_config.yaml").write_text("{}")
     (tmp_path / "clients.py").write_text("raise SystemExit('the user module ran')")
     # Lightning imports Matplotlib, which keeps a list of fonts.
     folders = {"HOME": str(tmp_path / "home"), "MPLCONFIGDIR": str(tmp_path / "fonts")}
-    result = command("run", TEST_MARK=str(tmp_path), SPT_NOENV="1", **folders)
+    result = command("run", TEST_MARK=str(tmp_path), SPT_NOENV="1", PYTHONPATH="", **folders)
 
     assert (result.returncode, result.stderr) == (0, "")
     (folder,) = Path("runs").iterdir()

@@ -11,6 +11,7 @@ from fl_lightning.reports.runs import find_runs
 from tests.jobs import REPOSITORY, small_run
 from tests.reports.made_up import label, made_up
 from tests.runs.stored import change, stored_run, zeroed
+from tests.tasks import jobs as tasks
 
 NAMES = ["=1+1", "<script>a</script> & b_c", r"$\nothing{ | 50%"]
 
@@ -139,3 +140,19 @@ def test_what_is_not_a_run_is_named_and_nothing_is_overwritten(cli):
         status, _, errors = cli("report", *arguments)
         assert (status, message in errors, errors.count("\n")) == (2, True, 1)
     assert Path("project/table.csv").read_text() == "mine"
+
+
+def test_a_report_follows_a_score_that_is_better_when_lower(cli):
+    rows = tasks.run(tasks.settings_of("regression") | {"train.rounds": 3}, out="runs/a").metrics
+    target = (rows[0]["rmse"] + rows[1]["rmse"]) / 2
+    assert cli("report", "runs", "--target", target, "--measure", "score,bytes-to-target")[0] == 0
+    (table,) = read_csv("runs/report/table.csv")
+    assert float(table["RMSE"]) == rows[2]["rmse"]
+    spent = sum(row["uplink_bytes"] + row["downlink_bytes"] for row in rows[:2])
+    assert float(table[f"Bytes to {target:g} (bytes)"]) == spent
+
+    small_run(out="runs/b")
+    status, _, errors = cli("report", "runs")
+    assert status == 2
+    assert "accuracy" in errors
+    assert "rmse" in errors

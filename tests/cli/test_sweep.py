@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.jobs import COMMAND, SMALL, outcome, small_run
 from tests.processes import survivors
@@ -32,6 +33,7 @@ def states(cli, *words):
     return [line.split()[0] for line in lines]
 
 
+@pytest.mark.slow
 def test_a_sweep_killed_halfway_ends_with_the_table_of_one_left_alone(cli):
     write('[grid]\nmethod.name = ["fedbif", "thrift"]\nseed = [0, 1]')
     long = "train.rounds=25"
@@ -61,6 +63,7 @@ def test_a_sweep_killed_halfway_ends_with_the_table_of_one_left_alone(cli):
     assert outcome("runs/mine/fedbif_seed-1") == outcome(single.folder)
 
 
+@pytest.mark.slow
 def test_a_failure_a_crash_and_an_edit_are_each_dealt_with(cli):
     Path("net.py").write_text(OWN)
     Path("crash").touch()
@@ -82,6 +85,7 @@ def test_a_failure_a_crash_and_an_edit_are_each_dealt_with(cli):
     assert "1 outdated" in cli("report", "runs/mine")[1]
 
 
+@pytest.mark.slow
 def test_runs_that_ask_for_ray_share_one(cli):
     Path("net.py").write_text(OWN + "pathlib.Path(__file__ + f'.{os.getpid()}').touch()\n")
     write('model.name = "net.py:Net"\nengine.workers = 1\n[grid]\nseed = [0, 1, 2]')

@@ -4,7 +4,7 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
-from fl_lightning.clients.whole_model import Classifier
+from fl_lightning.clients.whole_model import OneRound
 
 from fl_lightning.data.batches import Batches
 from fl_lightning.models.build import build_model
@@ -45,7 +45,7 @@ def test_slurms_variables_do_not_confuse_the_trainer(monkeypatch):
 
 
 def test_ctrl_c_inside_the_trainer_stays_a_keyboard_interrupt(monkeypatch):
-    monkeypatch.setattr(Classifier, "on_train_start", lambda _: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(OneRound, "on_train_start", lambda _: signal.raise_signal(signal.SIGINT))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         small_training().run_round()

@@ -7,7 +7,8 @@ from tests.jobs import small_job, small_training
 
 
 def test_each_epoch_holds_every_example_once_in_a_new_order():
-    shard = small_training().engine._worker._nodes[0].shard
+    job = {"train.local_epochs": 2, "train.batch_size": 16}
+    shard = small_training(job).engine._worker._nodes[0].shard
     batches = list(Batches(shard, round_=1))
     assert [len(labels) for _, labels in batches] == [16, 16, 2] * 2
     first, second = (torch.cat([y for _, y in epoch]) for epoch in (batches[:3], batches[3:]))

@@ -67,15 +67,14 @@ def test_labels_in_any_common_form(y):
         ({"x": X / 255, "x_test": X / 1}, "but x_test from 0 to 255"),
         ({"x_test": X[:, :5]}, "test images"),
         ({"y_train": Y[:-1]}, "12 images and 11 labels"),
-        ({"y": np.full((12, 3), 1 / 3)}, "not one-hot"),
-        ({"y": Y + 0.5}, "neither whole numbers nor text"),
+        ({"y": np.full((12, 3), 1 / 3)}, "turn soft labels into classes"),
         ({"y": NAMES[Y].astype(object)}, "y_train holds Python objects"),
         ({"y_train": Y + 1}, "name their classes differently"),
         ({"y": Y * 0}, "two classes or more"),
     ],
 )
 def test_ambiguous_arrays_are_refused_with_the_cause(arrays, cause):
-    with pytest.raises(InputError, match=f"set.npz: .*{cause}"):
+    with pytest.raises(InputError, match=cause if "soft" in cause else f"set.npz: .*{cause}"):
         from_npz(**arrays)
 
 
@@ -133,3 +132,35 @@ def test_a_broken_image_is_named(root, length):
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(InputError, match=r"05\.png is not a readable image"):
         from_folder(root)
+
+
+def test_medmnists_names_for_the_arrays():
+    arrays = {f"{split}_images": X for split in ("train", "val", "test")}
+    np.savez("set.npz", **arrays, train_labels=Y[:, None], val_labels=Y * 0, test_labels=Y[:, None])
+    assert_clean(read_dataset(DataSettings(name="npz", root="set.npz")))
+
+
+def test_a_labelled_val_is_taken_beside_an_unlabelled_test(root):
+    (root / "test").rename(root / "val")
+    (root / "test/images").mkdir(parents=True)
+    Image.fromarray(X[0]).save(root / "test/images/0.png")
+    assert_clean(from_folder(root))
+
+
+@pytest.mark.parametrize(
+    ("low", "kind"), [(1024, np.uint16), (40_000, np.uint16), (-100, np.int16)]
+)
+def test_sixteen_bit_images_of_a_narrow_range_keep_their_contrast(low, kind, tmp_path):
+    slices = (X[..., 0].astype(int) + low).astype(kind)
+    for split in ("train", "test"):
+        for index, (image, name) in enumerate(zip(slices, NAMES[Y], strict=True)):
+            (tmp_path / split / name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(tmp_path / split / name / f"{index:02}.tif")
+    for dataset in (from_npz(slices), from_folder(tmp_path)):
+        assert np.abs(dataset.train.inputs.numpy().astype(int) - X[..., :1]).max() <= 2
+
+
+def test_fractions_in_an_npz_are_a_regression():
+    dataset = from_npz(y=Y + 0.5)
+    assert dataset.labelling["name"] == "regression"
+    assert dataset.train.labels.tolist() == (Y + 0.5).tolist()

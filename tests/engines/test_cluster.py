@@ -81,6 +81,7 @@ def address():
             cluster.kill()
 
 
+@pytest.mark.slow
 def test_a_job_uses_every_gpu_of_both_nodes_and_gives_the_local_result(address):
     x, y = np.random.default_rng(0).integers(256, size=(100, 8, 8), dtype="u1"), np.arange(100) % 2
     np.savez("set.npz", x_train=x, y_train=y, x_test=x, y_test=y)

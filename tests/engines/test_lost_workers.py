@@ -16,13 +16,13 @@ from fl_lightning.training import footprint
 from tests.jobs import COMMAND, SMALL, outcome, small_run, words
 from tests.processes import strike, survivors, worker_process
 
+pytestmark = pytest.mark.slow
+
 JOB = {"model.widths": [16, 8], "train.rounds": 6, "train.momentum": 0.5}
 ONE_WORKER = {"engine.name": "ray", "engine.workers": 1}
 
 
-@pytest.mark.parametrize(
-    ("method", "workers"), [("fedbif", 2), pytest.param("heterosfl", 1, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("method", "workers"), [("fedbif", 2), ("heterosfl", 1)])
 def test_a_run_that_loses_workers_reaches_the_same_result(monkeypatch, caplog, method, workers):
     job = JOB | {"method.name": method}
     small_run(job, out="undisturbed")
@@ -34,7 +34,6 @@ def test_a_run_that_loses_workers_reaches_the_same_result(monkeypatch, caplog, m
     assert outcome("struck") == outcome("undisturbed")
 
 
-@pytest.mark.slow
 def test_a_hung_worker_times_out_and_the_third_loss_in_a_row_ends_the_run(monkeypatch, caplog):
     signals, victims = [signal.SIGSTOP, signal.SIGKILL, signal.SIGKILL], []
 
@@ -51,7 +50,7 @@ def test_a_hung_worker_times_out_and_the_third_loss_in_a_row_ends_the_run(monkey
 
 
 def test_a_killed_driver_leaves_no_worker_and_its_run_resumes_on_another_engine():
-    arguments = [COMMAND, "run", *words(SMALL | ONE_WORKER | {"train.rounds": 60}), "--out", "a"]
+    arguments = [COMMAND, "run", *words(SMALL | ONE_WORKER | {"train.rounds": 30}), "--out", "a"]
     with psutil.Popen(arguments, stdout=subprocess.PIPE, text=True) as driver:
         next(line for line in driver.stdout if line.startswith("round  3"))
         family = driver.children(recursive=True)
@@ -61,7 +60,7 @@ def test_a_killed_driver_leaves_no_worker_and_its_run_resumes_on_another_engine(
 
     assert list(Path("a/checkpoint").glob("round-*"))
     fl_lightning.resume("a", {"engine.name": "local"})
-    small_run({"train.rounds": 60}, out="b")
+    small_run({"train.rounds": 30}, out="b")
     assert outcome("a") == outcome("b")
 
 

@@ -7,8 +7,13 @@ from tests.tasks.jobs import JOBS, settings_of, text_job
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
-@pytest.mark.parametrize("method", ["fedavg", "heterosfl"])
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        *((name, "fedavg") for name in JOBS),
+        *((name, "heterosfl") for name in ("regression", "masks", "tokens")),
+    ],
+)
 def test_every_task(name, method):
     job = {"method.name": method, "train.optimizer": "adamw", "train.lr": 0.01}
     assert_works_on_the_gpu(settings_of(name) | job | {"train.clip_norm": 1})

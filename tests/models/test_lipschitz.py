@@ -17,7 +17,9 @@ def job():
 
 def constant_of(model, job, batch_size=64):
     normalise = Normalise(job.federation.task, torch.device("cpu"))
-    return lipschitz_constant(model, job.federation.held_out["test"], normalise, batch_size)
+    return lipschitz_constant(
+        model, job.federation.held_out["test"], normalise, job.federation.task, batch_size
+    )
 
 
 def test_it_matches_the_closed_form_for_a_linear_softmax_model(job):

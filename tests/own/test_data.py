@@ -88,6 +88,7 @@ def test_our_models_take_a_dataset_of_pil_images(own_run):
     assert (result.summary["task"]["shape"], result.accuracy) == ([3, 4, 6], 1)
 
 
+@pytest.mark.slow
 def test_random_transforms_are_drawn_anew_by_the_seed_on_any_engine():
     path = things.__file__
     job = {"data.name": f"{path}:jittered", "model.name": f"{path}:mlp", "method.name": "thrift"}
@@ -137,9 +138,9 @@ X = torch.zeros(6, 8)
         ((DataLoader(things.points()),) * 2, {}, r"DataLoader's \.dataset"),
         ((X, X[:, 0]), {}, "TensorDataset"),
         (TensorDataset(X), {}, r"must be \(input, label\)"),
-        (TensorDataset(X, X[:, 0] - 1), {}, "class number from 0"),
-        (([(X[0], "cat")],) * 2, {}, "class number from 0, but one is 'cat'"),
-        (([{"x": X[0], "class": 1}],) * 2, {}, "none of"),
+        (TensorDataset(X, X[:, 0] - 1), {}, "number the classes from 0"),
+        (([(X[0], "cat")] * 3,) * 2, {}, "no labels that are numbers"),
+        (([{"x": X[0], "class": 1}] * 3,) * 2, {}, "the key label or data.target"),
         (([(X[0], 0), (X[0, :5], 1)],) * 2, {}, r"example 1 has inputs of shape \[\(5,\)\]"),
         ((things.points(), TensorDataset(X[:, :5], X[:, 0])), {}, r"test inputs \[\(5,\)\]"),
         ((things.points(), things.points(0)), {}, "the test set is empty"),

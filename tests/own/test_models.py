@@ -64,7 +64,7 @@ def test_a_lightning_module_trains_by_its_own_loss_optimizer_and_scheduler(modul
     adam = torch.optim.Adam(model.parameters())
     batches = Batches(training.engine._worker._nodes[0].shard, 1)
     for epoch, adam.param_groups[0]["lr"] in enumerate([0.01, 0.005]):
-        for inputs, labels in batches.epoch(epoch):
+        for inputs, labels in map(batches.__getitem__, batches.steps_of(epoch)):
             loss = F.multi_margin_loss(model(inputs), labels)
             adam.zero_grad(), loss.backward(), adam.step()
             total += loss.item() * len(labels)
@@ -126,9 +126,9 @@ def test_a_model_may_view_our_images_and_be_lazy():
 @pytest.mark.parametrize(
     ("model", "more", "message"),
     [
-        (nn.Linear(8, 5), {}, r"3 classes.*shape \(3, 3\), but it has shape \(3, 5\)"),
+        (nn.Linear(8, 2), {}, r"3 classes.*shape \(3, 3\), but it has shape \(3, 2\)"),
         (nn.Linear(7, 3), {}, r"forward fails on inputs that are float32 of shape \(8,\).*7"),
-        (nn.LSTM(8, 3), {}, "but it has <class 'tuple'>"),
+        (nn.LSTM(8, 3), {}, "forward returns a tuple"),
         (nn.Linear(8, 3).requires_grad_(False), {}, "no parameter to train"),
         (nn.Linear, {}, "argument in_features needs a default; it may ask for num_classes"),
         (lambda: 1 / 0, {}, r"ZeroDivisionError.*test_models.py, line"),

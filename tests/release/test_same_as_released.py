@@ -11,6 +11,8 @@ import pytest
 from tests.jobs import REPOSITORY
 from tests.release.record import NAMES, machine, record
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "93d954b"
 
 
@@ -27,9 +29,8 @@ def released(tmp_path_factory):
         pytest.skip("needs the machine that made the record, or the release in git's history")
     subprocess.run(["tar", "xf", "release.tar"], cwd=folder, check=True)
     command = [sys.executable, "-m", "tests.release.record", "again.json"]
-    subprocess.run(
-        command, cwd=folder, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}, check=True
-    )
+    path = f"{REPOSITORY}{os.pathsep}{os.environ['PYTHONPATH']}"
+    subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": path}, check=True)
     return json.loads((folder / "again.json").read_text())["results"]
 
 

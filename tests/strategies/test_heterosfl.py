@@ -7,16 +7,18 @@ import torch
 from fl_lightning.strategies.heterosfl import shared_losses
 from fl_lightning.strategies.split import JoinedBatch
 from fl_lightning.strategies.split_losses import (
-    calibrated_loss,
+    calibrated,
     calibration_offsets,
-    distillation,
     distillation_over,
     under_represented,
 )
 
 from fl_lightning.settings.split import HeteroSFLSettings
+from fl_lightning.tasks.base import build_task, kl_divergence
+from fl_lightning.tasks.spec import TaskSpec
 from tests.jobs import small_training
 
+TASK = build_task(TaskSpec.of_tensors(None, tuple("abc")))
 NARROW, MEDIUM, WIDE = [1 / 2, 1 / 4, 1 / 4], [1 / 4, 1 / 2, 1 / 4], [1 / 8, 1 / 8, 3 / 4]
 FIRST, SECOND = torch.tensor([True, False, False]), torch.tensor([False, True, False])
 W2N = 1 / 8 * log(1 / 4) + 1 / 8 * log(1 / 2) + 3 / 4 * log(3)
@@ -37,14 +39,16 @@ def losses(by_width, rare, offsets=(0.0, 0.0, 0.0), **settings):
     rows = {width: slice(index, index + 1) for index, width in enumerate(by_width)}
     labels = torch.zeros(count, dtype=torch.long)
     batch = JoinedBatch(None, labels, torch.tensor([offsets] * count), rows)
-    return shared_losses(by_width, batch, rare, HeteroSFLSettings(name="heterosfl", **settings))
+    return shared_losses(
+        by_width, batch, rare, HeteroSFLSettings(name="heterosfl", **settings), TASK
+    )
 
 
 def test_calibration_lowers_the_logits_of_classes_that_a_client_has_few_of():
     offsets = calibration_offsets(torch.tensor([16, 0, 1]), tau=2 * log(2), floor=1)
     assert offsets.tolist() == pytest.approx([log(2), log(4), log(4)])
     # Equal logits become weights of 1/2, 1/4 and 1/4.
-    loss = calibrated_loss(torch.zeros(2, 3), torch.tensor([0, 1]), offsets)
+    loss = TASK.example_losses(calibrated(torch.zeros(2, 3), offsets), torch.tensor([0, 1]))
     assert loss.tolist() == pytest.approx([log(2), log(4)])
 
 
@@ -84,7 +88,7 @@ def test_no_rare_class_shares_nothing_and_all_rare_needs_no_bucket():
 
 def test_no_gradient_flows_into_a_teacher():
     student, teacher = logits(NARROW), logits(WIDE)
-    (distillation(student, teacher) + distillation_over(FIRST, student, teacher)).backward()
+    (kl_divergence(student, teacher) + distillation_over(FIRST, student, teacher)).backward()
     assert teacher.grad is None
 
     narrow, wide = logits(NARROW, NARROW), logits(WIDE)

@@ -11,6 +11,7 @@ from fl_lightning.codecs.payload import read_plain, write_plain
 from fl_lightning.data.batches import Batches
 from fl_lightning.models.build import build_model, meta_model
 from fl_lightning.models.split import ENCODER, halves, output_shape
+from fl_lightning.tasks.base import build_task
 from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.activations import read_batch, write_batch
 from tests.jobs import finish, record_payloads, small_config, small_run, small_training
@@ -167,16 +168,17 @@ def test_sample_reduce_sends_a_part_of_each_epoch():
 
 
 def test_top_k_sends_the_largest_with_positions_and_gets_only_their_gradient():
+    task = build_task(TaskSpec.of_tensors(None, tuple("0123456789")))
     activations = torch.tensor([0.1, 5.0, 0.0, 3.0, 0.2, 0.3, 4.0, 0.0]).view(1, 1, 2, 4)
     sent, payload = write_batch(
-        activations.requires_grad_().view(1, 2, 4, 1), torch.tensor([7]), 10, 3, Float32(), None
+        activations.requires_grad_().view(1, 2, 4, 1), torch.tensor([7]), task, 3, Float32(), None
     )
     assert {name: len(data) for name, data in payload.items()} == {
         "labels": 1,
         "activations": 3 * 4,
         "positions": 2,  # three of 3 bits
     }
-    received = read_batch(payload, 1, (2, 4, 1), 10, 3, Float32(), torch.device("cpu"))
+    received = read_batch(payload, 1, (2, 4, 1), task, 3, Float32(), torch.device("cpu"))
     assert received.activations.flatten().tolist() == [0, 5, 0, 3, 0, 0, 4, 0]
     received.activations.flatten().backward(torch.arange(1.0, 9.0))
     sent.backward(received.values.grad)

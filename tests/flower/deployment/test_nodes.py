@@ -13,11 +13,12 @@ from PIL import Image
 import fl_lightning
 from fl_lightning import app
 from fl_lightning.flower.deployment import engine
+from fl_lightning.flower.deployment.own_data import own_examples
 from fl_lightning.flower.deployment.run_config import read_job
 from fl_lightning.settings.methods import METHODS
 from fl_lightning.wire.flower_private import act_as_server, set_message_id
 from fl_lightning.wire.grids import BaseGrid
-from tests.jobs import SMALL, outcome, read_metrics, small_run, words
+from tests.jobs import SMALL, outcome, read_metrics, small_config, small_job, small_run, words
 
 RUN_IDS = itertools.count(100)
 
@@ -263,3 +264,17 @@ def test_messages_that_are_too_large_together_go_one_at_a_time():
 def test_a_runtime_that_takes_nothing_ends_the_run(kind, error, message):
     with pytest.raises(error, match=message):
         Refusing({}, lambda grid, sent, _: sent.metadata.message_type == kind).serve()
+
+
+def test_a_nodes_own_table_is_encoded_as_the_servers_is():
+    Path("server.csv").write_text("x,kind,label\n" + "0,a,no\n2,b,yes\n" * 10)
+    Path("node.csv").write_text("label;kind;x\nyes;b;3,0\nyes;new;1,0\n")
+    job = {"data.name": "csv", "model.name": "mlp"}
+    task = small_job(
+        job | {"data.root": "server.csv", "data.train_size": "all", "data.test_size": "all"}
+    ).federation.task
+    examples = own_examples(small_config(job | {"data.root": "node.csv"}), task, 0)
+    (x, kind), inputs = task.columns, examples.inputs
+    assert (inputs[:, 0] * x["std"] + x["mean"]).tolist() == pytest.approx([3, 1])
+    assert inputs[:, 1:].tolist() == [[name == "b" for name in kind["categories"]], [0, 0]]
+    assert examples.labels.tolist() == [1, 1]

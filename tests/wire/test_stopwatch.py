@@ -1,0 +1,22 @@
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+import fl_lightning
+from fl_lightning.wire import stopwatch
+from tests.jobs import small_run
+
+
+@pytest.fixture(autouse=True)
+def _each_coding_takes_a_second(monkeypatch):
+    clock = SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(stopwatch, "time", clock)
+
+
+def test_a_runs_coding_time_is_the_servers_and_the_clients_and_survives_a_resume():
+    stopped = small_run({"method.name": "fedpaq", "train.rounds": 1})
+    # For each of three clients, both sides code in both directions. The server then publishes.
+    assert stopped.summary["coding_seconds"] == 3 * 4 + 1
+    resumed = fl_lightning.resume(stopped.folder, {"train.rounds": 2})
+    assert resumed.summary["coding_seconds"] == 2 * (3 * 4 + 1)
