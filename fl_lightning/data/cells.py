@@ -1,6 +1,7 @@
 """What a table's cells mean: numbers in any locale, dates, gaps, or else text."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,6 +13,8 @@ _NUMBER_GAPS = r"|n/?a|nan|null|none|\?|-+|–|—|\.|#[a-z/0]+[!?]?"
 _UNITS = r"[\s'’$€£¥₹]"
 _MOSTLY = 0.9
 _DATE = r"\d{1,4}[./-]\d{1,2}[./-]\d{1,4}([ T].*)?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_NAMED_DATE = rf"(?:\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -]\d\d(?:\d\d)?"
 
 
 def _pattern(mark: str) -> str:
@@ -31,9 +34,8 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
 def as_labels(column: pd.Series) -> pd.Series:
     """Return categories as text without outer spaces, and gaps as NaN."""
     codes, values = pd.factorize(column)
-    names = [
-        str(int(x)) if isinstance(x, float) and x.is_integer() else str(x).strip() for x in values
-    ]
+    wholes = (int(x) if isinstance(x, float) and x.is_integer() else x for x in values)
+    names = [unicodedata.normalize("NFC", str(value).strip()) for value in wholes]
     texts = np.array([*(None if name in GAPS else name for name in names), None], object)
     return pd.Series(texts[codes], column.index, object, column.name)
 
@@ -78,7 +80,9 @@ def _parsed(
 
     if is_mostly(texts.str.fullmatch(_DATE).to_numpy(bool), "dates"):
         return _dates(str(column.name), texts)
-    bare = texts.str.replace(_UNITS, "", regex=True).str.replace("−", "-")
+    if is_mostly(texts.str.fullmatch(_NAMED_DATE, case=False).to_numpy(bool), "dates"):
+        return _days(pd.to_datetime(texts, format="mixed", dayfirst=True))
+    bare = texts.str.normalize("NFKC").str.replace(_UNITS, "", regex=True).str.replace("−", "-")
     bare = bare.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     fits = {each: bare.str.fullmatch(_pattern(each)).to_numpy(bool) for each in ".,"}
     if not is_mostly(fits["."] | fits[","], "numbers"):

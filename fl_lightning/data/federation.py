@@ -17,6 +17,7 @@ from fl_lightning.data.sources import read_dataset
 from fl_lightning.errors import InputError
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.fields import shortened
 from fl_lightning.tasks.detection import standardised, with_target_scale
 from fl_lightning.tasks.spec import TaskSpec
 
@@ -124,8 +125,10 @@ def _partition(config: Config, dataset: Dataset, rows: np.ndarray) -> list[np.nd
         if settings.partition not in ("iid", "natural"):
             raise InputError(f"data.partition = {settings.partition}: the data is already split")
         if (given := len(dataset.client_names)) != settings.clients:
+            names = shortened(", ".join(dataset.client_names), 200)
             raise InputError(
-                f"data.clients = {settings.clients}: the data is split among {given}; give that"
+                f"data.clients = {settings.clients}: the data is split among {given} ({names}); "
+                "give that number"
             )
         sizes = np.bincount(dataset.owners[rows], minlength=given)
         if not sizes.all():

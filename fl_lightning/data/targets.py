@@ -73,7 +73,7 @@ def _numbers(column: pd.Series, mark: str) -> np.ndarray:
 def _classes(column: pd.Series, asked: str) -> Targets:
     labels = as_labels(column)
     if isinstance(column.dtype, pd.CategoricalDtype):
-        classes = [str(name).strip() for name in column.cat.categories]
+        classes = as_labels(column.cat.categories.to_series()).dropna().tolist()
     else:
         are_numbers = all(re.fullmatch(r"-?[0-9.]+", name) for name in labels.unique())
         classes = (
