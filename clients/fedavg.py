@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fl_lightning.codecs.payload import Payload, checksum, decode_count, part
+from fl_lightning.codecs.payload import Payload, checksum, decode_count
 from fl_lightning.data.batches import Shard
 from fl_lightning.models.build import build_model
 from fl_lightning.models.tensors import copy_of, spec_of, tensors_of
@@ -56,9 +56,9 @@ class FedAvgClient(WholeModelClient[S]):
         held = state.get("model")
         if held and held["version"] == version:
             return Replica(**held)
-        if version == 0:
+        if version == 0 and "checksum" in payload:
             first = copy_of(tensors_of(build_model(self.config, shard.task)))
-            if decode_count(part(payload, "checksum")) == decode_count(checksum(first)):
+            if decode_count(payload["checksum"]) == decode_count(checksum(first)):
                 return Replica(0, first)
         return None
 

@@ -4,6 +4,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -59,6 +60,8 @@ class FederatedStrategy(Strategy, Generic[S]):
     """The method's own columns of metrics.csv."""
     device = torch.device("cpu")
     """Where the server computes."""
+    inexact_changes: Sequence[str] = ()
+    """Why the run will not go on from its checkpoint as the release that wrote it would have."""
 
     def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         self.config, self.task, self.roster = config, task, roster
@@ -87,6 +90,9 @@ class FederatedStrategy(Strategy, Generic[S]):
 
     def exchange(self, round_: int, grid: Grid, payloads: Mapping[int, Payload]) -> Replies:
         return self._opened(grid.send_and_receive(self._requests(round_, payloads)))
+
+    def spill_to(self, folder: Path | None) -> None:
+        """Take note of a folder for files that need not outlast the process."""
 
     def models(self) -> dict[str, Tensors]:
         """Return the models to test and save, by the suffix of their columns and files."""

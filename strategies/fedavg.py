@@ -6,12 +6,14 @@
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from fl_lightning.codecs.payload import Payload, checksum, encode_count
 from fl_lightning.codecs.spec import Role
+from fl_lightning.codecs.thrift import Thrift, is_large
 from fl_lightning.errors import RunError
 from fl_lightning.models.build import is_pretrained
 from fl_lightning.models.tensors import Tensors, all_finite, spec_of
@@ -19,7 +21,7 @@ from fl_lightning.plugins.construction import construct
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.pipeline import OPTIMIZERS
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.downlink import Downlink
+from fl_lightning.wire.catch_up import WORTHWHILE_GAP, CatchUpDownlink, open_downlink
 from fl_lightning.wire.pipeline import build_downlink_format, build_uplink, uplink_key
 from fl_lightning.wire.roster import Roster
 from fl_lightning.wire.uplink import Uplink
@@ -38,9 +40,12 @@ class FedAvg(DifferenceStrategy[S]):
         self.up = self.build_uplink()
         format_ = build_downlink_format(config, self.spec)
         is_sent = bool(format_.coded.shapes) and is_pretrained(config, task, model)
-        self.down = Downlink(
+        self.down = open_downlink(
             format_, config.coding("downlink"), self.weights, is_pretrained=is_sent
         )
+        is_rarely_asked = config.data.clients > WORTHWHILE_GAP * config.clients_per_round
+        if is_rarely_asked and isinstance(self.down, CatchUpDownlink):
+            self.down.stop_lanes()
         server = config.server
         self.optimizer: ServerOptimizer = (
             construct(OPTIMIZERS[server.optimizer].path, dict(server)) if server else Sgd()
@@ -52,6 +57,10 @@ class FedAvg(DifferenceStrategy[S]):
         self.moving = self._moving()
         if has_bit_widths(self.up):
             self.columns = (*BitWidths.COLUMNS, *self.columns)
+
+    def spill_to(self, folder: Path | None) -> None:
+        if isinstance(self.down, CatchUpDownlink):
+            self.down.folder = folder and folder / "fl-copies"
 
     def build_uplink(self) -> Uplink:
         return build_uplink(self.config, self.spec)
@@ -89,7 +98,7 @@ class FedAvg(DifferenceStrategy[S]):
 
     def decode(self, round_: int, client: int, payload: Payload) -> Tensors:
         """Return the change of each moving tensor, and the value of each other."""
-        uplink, received = self.uplink_of(client), self.down.lane_of(client).replica
+        uplink, received = self.uplink_of(client), self.down.received_by(client)
         key = uplink_key(self.config, uplink, round_, self.down.version, client)
         _, state = self.receivers.pop(client, (0, None))
         state = None if "restart" in payload else state
@@ -130,7 +139,17 @@ class FedAvg(DifferenceStrategy[S]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.down.start_from(self.weights)
+        if self.down.is_lossless:
+            self.down.start_from(self.weights)
         self.down.load_state_dict(state)
+        if "receivers" not in state and self._is_coded_anew():  # a checkpoint of format 1
+            self.inexact_changes = ["Thrift now codes large models and absent clients otherwise"]
         self.optimizer_states = dict(state.get("optimizer", {}))
         self.receivers = dict(state.get("receivers", {}))
+
+    def _is_coded_anew(self) -> bool:
+        config, cores = self.config, (self.up.codec.core, self.down.format.codec.core)
+        has_absences = config.clients_per_round < config.data.clients or config.network.dropout > 0
+        if isinstance(self.down, CatchUpDownlink) and has_absences:
+            return True
+        return is_large(self.spec) and any(isinstance(core, Thrift) for core in cores)

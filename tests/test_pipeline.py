@@ -69,7 +69,9 @@ def test_with_sampled_and_absent_clients_it_resumes_exactly_and_replicas_agree(j
         training.run_round()
         for client in {k for way, k, _ in seen if way == "uplink" and not down.is_lossless}:
             held = training.engine._worker._nodes[client].state.get("model")["weights"]
-            torch.testing.assert_close(held, replicas[client], rtol=0, atol=0)
+            has_own = client in getattr(down, "copies", ())
+            expected = down.received_by(client) if has_own else replicas[client]
+            torch.testing.assert_close(held, expected, rtol=0, atol=0)
         assert not any({"stale", "restart"} & payload.keys() for _, _, payload in seen)
         server, clients = dump_tree(training.state_dict()), list(training.engine.snapshot())
         training = small_training(SAMPLED | job)

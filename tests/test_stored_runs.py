@@ -52,6 +52,20 @@ def test_thrifts_stored_differences_decode_to_the_model_that_they_were_made_for(
         torch.testing.assert_close(load_tree(after.read("clients/1/model"))["weights"], replica)
 
 
+@pytest.mark.parametrize(("name", "is_exact"), [("thrift", True), ("thrift-sampled", False)])
+def test_a_stored_thrift_run_says_if_it_is_no_longer_exact_and_keeps_its_clients_copies(
+    name, is_exact, caplog
+):
+    run = shutil.copytree(REPOSITORY / "tests/stored/format-1" / name, "run")
+    before = RunFolder.existing(run).result().metrics
+    after = fl_lightning.resume(run, {"train.rounds": len(before) + 6}).metrics
+    assert ("Thrift now codes" in caplog.text) != is_exact
+    # A client whose copy was of no use would be sent over ten times as much.
+    dearest = max(row["downlink_bytes"] for row in before)
+    assert max(row["downlink_bytes"] for row in after) < 2.5 * dearest
+    assert after[-1]["loss"] < before[-1]["loss"]
+
+
 def test_a_run_from_before_a_setting_existed_cannot_go_on_with_another_value_of_it():
     shutil.copytree(REPOSITORY / "tests/stored/format-1/fedbif", "run")
     with pytest.raises(fl_lightning.InputError, match='the run has "float32"'):

@@ -84,6 +84,11 @@ def is_floating(values: Array) -> bool:
     return bool(values.is_floating_point() if is_tensor(values) else values.dtype.kind == "f")
 
 
+def zeros_like(arrays: Arrays) -> Arrays:
+    """The result is on the host."""
+    return {n: backend_of(x).xp.zeros(tuple(x.shape), dtype=x.dtype) for n, x in arrays.items()}
+
+
 def difference(after: Array, before: Array) -> Array:
     """Return a change. That of any floats is float32, which is what codecs take."""
     if is_tensor(after):
@@ -91,6 +96,13 @@ def difference(after: Array, before: Array) -> Array:
     with np.errstate(over="ignore"):  # callers refuse a change that is not finite
         exact = np.subtract(after, before, dtype=np.result_type(after, before, np.float32))
         return np.asarray(exact, np.float32)
+
+
+def plus_into(fresh: Array, other: Array | None) -> Array:
+    """Add to an array that nobody else holds. For a large model, that halves the sum's time."""
+    if other is not None:
+        fresh += other
+    return fresh
 
 
 def moved(base: Array, change: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fl_lightning.codecs.backend import Arrays
+from fl_lightning.codecs.backend import Arrays, plus_into
 from fl_lightning.codecs.base import Context
 from fl_lightning.codecs.payload import Payload
 from fl_lightning.codecs.stage import Sent, Stage, Wrapper, without_statistics
@@ -12,10 +12,10 @@ def send_with_error(
     codec: Stage, change: Arrays, error: Arrays, state: Any, context: Context
 ) -> tuple[Sent, Arrays]:
     """Send a change together with the codec's share of a past error. Also return what was coded."""
-    share, wanted = codec.take_back, dict(change)
+    usual, shares, wanted = codec.take_back, codec.take_backs(state), dict(change)
     for name, past in error.items():
-        past = context.backend.array(past)
-        wanted[name] = change[name] + (past if share == 1 else share * past)
+        past, share = context.backend.array(past), shares.get(name, usual)
+        wanted[name] = change[name] + past if share == 1 else plus_into(share * past, change[name])
     return codec.send_closest(wanted, state, context), wanted
 
 
@@ -31,7 +31,7 @@ class ErrorFeedback(Wrapper):
         error = {
             name: wanted[name] - decoded
             if self.take_back == 1
-            else change[name] - decoded + error.get(name, 0)
+            else plus_into(change[name] - decoded, error.get(name))
             for name, decoded in without_statistics(sent.decoded, context.spec).items()
         }
         return sent.payload, {"error": error, "inner": sent.state}

@@ -4,20 +4,33 @@ A random rotation, which both sides draw from one key, makes each tensor's value
 they were. The trellis code turns them into signs, and one scale a tensor restores their size.
 Above 0.6 bits a value, further passes code what the ones before have missed.
 
-A pass is a byte a tensor for its claim on the bits, a byte a tensor for its scale, then the bits.
+In a large model, a tensor is cut into blocks and a short rest, and each piece is coded by itself.
+So the time that a value takes does not depend on its tensor's length.
+
+A pass is a byte a piece for its claim on the bits, a byte a piece for its scale, then the bits.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from functools import cached_property, partial
+from itertools import accumulate
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from fl_lightning.codecs.payload import WireError
+from fl_lightning.codecs.rotations import BLOCKS, Rotations, compiled_kernels
 from fl_lightning.codecs.trellis import best_bits, signs_of
+from fl_lightning.machine import usable_cpus
 
-_MOST_A_PASS = 0.6
+T = TypeVar("T")
+
+MOST_A_PASS = 0.6
+_VALUES_A_THREAD = 2**19
+_MOST_THREADS = 8
 _FEWEST_BITS = 16
 """With a bit or two, the signs may barely overlap the values, and the unbiased scale explodes."""
 _EIGHTHS = (128, 140, 152, 166, 181, 197, 215, 235)
@@ -52,38 +65,30 @@ def share_out(bits: float, counts: Sequence[int], claims: Sequence[int]) -> list
     return shares
 
 
-def _rotate(vector: np.ndarray, flips: np.ndarray) -> np.ndarray:
-    """Flip signs, take the Hartley transform, and flip again. With the rows swapped, undo that.
-
-    Without the second flips, the trellis would favour some values over others.
-    """
-    half = np.fft.rfft(vector * flips[0], norm="ortho")
-    mirrored = (half.real + half.imag)[(len(vector) - 1) // 2 : 0 : -1]
-    return np.concatenate([half.real - half.imag, mirrored], dtype=np.float32) * flips[1]
-
-
-def _patterns(
-    packed: bytes, shares: Mapping[int, int], flips: Sequence[np.ndarray]
-) -> dict[int, np.ndarray]:
-    """Return what the bits of each tensor stand for, at a root mean square of 1."""
-    bits, patterns = np.unpackbits(np.frombuffer(packed, np.uint8)), {}
-    for i, share in shares.items():
-        patterns[i] = _rotate(signs_of(bits[:share], flips[i].shape[1]), flips[i][::-1])
-        bits = bits[share:]
-    return patterns
-
-
 def _inner(first: np.ndarray, second: np.ndarray) -> float:
     # Not `dot`, whose order of summing depends on the number of threads.
     return float(np.einsum("i,i", first, second))
 
 
-@dataclass(frozen=True)
+class Encoded(NamedTuple):
+    data: bytes
+    decoded: list[np.ndarray]
+    """Exactly what the receiver will get."""
+    rates: list[float]
+    """The bits a value that each vector got."""
+
+
+@dataclass
 class _Pass:
     claims: bytes
     scales: bytearray
-    packed: bytes
-    patterns: dict[int, np.ndarray]
+    rotations: Rotations
+    bits: dict[int, np.ndarray]
+    """Of each piece that gets any."""
+
+    def to_bytes(self) -> bytes:
+        packed = np.packbits(np.concatenate([*self.bits.values()])).tobytes() if self.bits else b""
+        return self.claims + self.scales + packed
 
 
 @dataclass(frozen=True)
@@ -93,84 +98,139 @@ class RotatedCode:
     bits: float
     counts: Sequence[int]
     key: int
+    has_blocks: bool = False
+    """Whether they are cut. For a small model, loading the kernels takes longer than they save."""
+    threads: int = 0
+    """The most that work on blocks, which changes no byte. With 0, as many as are of use."""
 
-    @property
-    def layout(self) -> tuple[float, ...]:
-        """All that a reader must agree on."""
-        return (float(self.bits), self.key, *self.counts)
+    def encode(self, vectors: Sequence[np.ndarray], importances: Sequence[float]) -> Encoded:
+        """A piece's claim on the bits is its tensor's importance times its own root mean square."""
+        pieces, decoded = self._cut(vectors), self._blank()
+        missing, outputs = list(pieces), self._cut(decoded)
+        passes: list[_Pass] = []
 
-    @property
-    def _passes(self) -> int:
-        return math.ceil(self.bits / _MOST_A_PASS)
+        def claim(i: int) -> int:
+            power = _inner(missing[i], missing[i]) / max(1, len(missing[i]))
+            return _nearest_byte(importances[self._spans[i][0]] * math.sqrt(power))
 
-    def encode(
-        self, vectors: Sequence[np.ndarray], importances: Sequence[float]
-    ) -> tuple[bytes, list[np.ndarray]]:
-        """Return the bytes, and exactly what they decode to.
-
-        A tensor's claim on the bits is its importance times its root mean square.
-        """
-        passes, missing = [], list(vectors)
-        for number in range(self._passes):
-            passes.append(latest := self._encode_pass(missing, importances, number))
-            for i, pattern in latest.patterns.items():
-                missing[i] = missing[i] - _size(latest.scales[i]) * pattern
-        # The closest result is too short by the share that it misses. Stretch it to be unbiased.
-        for i, (vector, rest) in enumerate(zip(vectors, missing, strict=True)):
-            energy = _inner(vector, vector)
-            if (overlap := energy - _inner(vector, rest)) > 0:
+        def fit_scale(i: int) -> None:
+            latest, rest, pattern = passes[-1], missing[i], None
+            if i in latest.bits:
+                pattern = self._pattern(latest, i)
+                latest.scales[i] = _nearest_byte(_inner(rest, pattern) / len(pattern))
+                rest = rest - _size(latest.scales[i]) * pattern
+            if len(passes) < self._passes:
+                missing[i] = rest
+                return
+            # The closest result is short by the share that it misses. Stretching unbiases it.
+            energy = _inner(pieces[i], pieces[i])
+            if (overlap := energy - _inner(pieces[i], rest)) > 0:
                 for each in passes:
                     each.scales[i] = _nearest_byte(_size(each.scales[i]) * energy / overlap)
-        data = b"".join(each.claims + each.scales + each.packed for each in passes)
-        return data, self._sum(passes)
+            self._add_up(passes, outputs, i, pattern)
+
+        for number in range(self._passes):
+            claims, rotations = bytes(map(claim, range(len(pieces)))), self._rotations(number)
+            found = self._search(missing, self._shares(claims), rotations)
+            passes.append(_Pass(claims, bytearray(len(pieces)), rotations, found))
+            self._map(fit_scale, range(len(pieces)))
+        rates = [0.0] * len(vectors)
+        for i, bits in (pair for each in passes for pair in each.bits.items()):
+            tensor = self._spans[i][0]
+            rates[tensor] += len(bits) / self.counts[tensor]
+        return Encoded(b"".join(each.to_bytes() for each in passes), decoded, rates)
 
     def decode(self, data: bytes) -> tuple[list[np.ndarray], bytes]:
         """Return the vectors, and the bytes that follow theirs."""
-        passes, tensors = [], len(self.counts)
+        passes, count = [], len(self._spans)
         for number in range(self._passes):
-            claims = data[:tensors].ljust(tensors, b"\0")
+            claims = data[:count].ljust(count, b"\0")
             shares = self._shares(claims)
-            end = 2 * tensors + math.ceil(sum(shares.values()) / 8)
+            end = 2 * count + math.ceil(sum(shares.values()) / 8)
             if len(data) < end:
                 raise WireError(f"a pass must take {end} bytes, but {len(data)} arrived")
-            scales, packed = bytearray(data[tensors : 2 * tensors]), data[2 * tensors : end]
-            patterns = _patterns(packed, shares, self._flips(number))
-            passes.append(_Pass(claims, scales, packed, patterns))
+            bits = np.unpackbits(np.frombuffer(data[2 * count : end], np.uint8))
+            own = dict(zip(shares, np.split(bits, [*accumulate(shares.values())]), strict=False))
+            scales = bytearray(data[count : 2 * count])
+            passes.append(_Pass(claims, scales, self._rotations(number), own))
             data = data[end:]
-        return self._sum(passes), data
+        decoded = self._blank()
+        self._map(partial(self._add_up, passes, self._cut(decoded)), range(count))
+        return decoded, data
 
-    def _encode_pass(
-        self, vectors: Sequence[np.ndarray], importances: Sequence[float], number: int
-    ) -> _Pass:
-        claims = bytes(
-            _nearest_byte(importance * math.sqrt(_inner(vector, vector) / max(1, len(vector))))
-            for importance, vector in zip(importances, vectors, strict=True)
-        )
-        shares, flips = self._shares(claims), self._flips(number)
-        found = best_bits([_rotate(vectors[i], flips[i]) for i in shares], list(shares.values()))
-        packed = np.packbits(np.concatenate(found)).tobytes() if found else b""
-        scales, patterns = bytearray(len(vectors)), _patterns(packed, shares, flips)
-        for i, pattern in patterns.items():
-            scales[i] = _nearest_byte(_inner(vectors[i], pattern) / len(pattern))
-        return _Pass(claims, scales, packed, patterns)
+    @property
+    def _passes(self) -> int:
+        return math.ceil(self.bits / MOST_A_PASS)
 
-    def _sum(self, passes: Sequence[_Pass]) -> list[np.ndarray]:
-        vectors = [np.zeros(count, np.float32) for count in self.counts]
+    @cached_property
+    def _spans(self) -> list[tuple[int, int, int]]:
+        """Each piece's tensor, and its start and its end there."""
+        spans = []
+        for tensor, count in enumerate(self.counts):
+            start = 0
+            for block in BLOCKS if self.has_blocks else ():
+                while count - start >= block:
+                    spans.append((tensor, start, start := start + block))
+            if start < count or not count:
+                spans.append((tensor, start, count))
+        return spans
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return [end - start for _, start, end in self._spans]
+
+    def _cut(self, vectors: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [vectors[tensor][start:end] for tensor, start, end in self._spans]
+
+    def _blank(self) -> list[np.ndarray]:
+        return [np.zeros(count, np.float32) for count in self.counts]
+
+    def _map(self, work: Callable[[int], T], pieces: Iterable[int]) -> list[T]:
+        threads = min(self.threads or _MOST_THREADS, sum(self.counts) // _VALUES_A_THREAD)
+        if not self._kernels or threads < 2 or (threads := min(threads, usable_cpus())) < 2:
+            return list(map(work, pieces))
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(work, pieces))
+
+    @property
+    def _kernels(self) -> ModuleType | None:
+        return compiled_kernels() if self.has_blocks else None
+
+    def _search(
+        self, pieces: Sequence[np.ndarray], shares: dict[int, int], rotations: Rotations
+    ) -> dict[int, np.ndarray]:
+        def rotated(i: int) -> np.ndarray:
+            return rotations.apply(i, pieces[i])
+
+        if kernels := self._kernels:
+            found = self._map(lambda i: kernels.best_bits(rotated(i), shares[i]), shares)
+        else:
+            found = best_bits([*map(rotated, shares)], [*shares.values()])
+        return dict(zip(shares, found, strict=True))
+
+    def _pattern(self, pass_: _Pass, i: int) -> np.ndarray:
+        """Return what a piece's bits stand for, at a root mean square of 1."""
+        expand = self._kernels.signs_of if self._kernels else signs_of
+        return pass_.rotations.apply(i, expand(pass_.bits[i], self._lengths[i]), backwards=True)
+
+    def _add_up(
+        self,
+        passes: Sequence[_Pass],
+        outputs: Sequence[np.ndarray],
+        i: int,
+        last_pattern: np.ndarray | None = None,
+    ) -> None:
         for each in passes:
-            for i, pattern in each.patterns.items():
-                vectors[i] += _size(each.scales[i]) * pattern
-        return vectors
+            if i in each.bits:
+                pattern = last_pattern if each is passes[-1] else None
+                pattern = self._pattern(each, i) if pattern is None else pattern
+                pattern *= _size(each.scales[i])
+                np.add(outputs[i], pattern, out=outputs[i])
 
     def _shares(self, claims: bytes) -> dict[int, int]:
-        """Return the bits of each tensor that gets any."""
-        shares = share_out(self.bits / self._passes, self.counts, [_CLAIMS[c] for c in claims])
+        """Return the bits of each piece that gets any."""
+        shares = share_out(self.bits / self._passes, self._lengths, [_CLAIMS[c] for c in claims])
         return {i: share for i, share in enumerate(shares) if share}
 
-    def _flips(self, number: int) -> list[np.ndarray]:
-        """Return two rows of random signs for each tensor."""
-        ends = [0, *accumulate(self.counts)]
-        # Raw bits, because NumPy keeps those the same in all its versions.
-        raw = np.random.PCG64([self.key, number]).random_raw(math.ceil(ends[-1] / 32))
-        bits = np.unpackbits(raw.astype("<u8").view(np.uint8), count=2 * ends[-1])
-        signs = 1 - 2 * bits.view(np.int8).reshape(2, -1)
-        return [signs[:, start:end] for start, end in pairwise(ends)]
+    def _rotations(self, number: int) -> Rotations:
+        return Rotations([self.key, number], self._lengths, has_blocks=self.has_blocks)

@@ -37,6 +37,10 @@ class Stage(ModelCodec):
         """The share of its past error that error feedback adds to a change."""
         return 1.0
 
+    def take_backs(self, state: Any) -> Mapping[str, float]:
+        """Return the shares of arrays that have one of their own, given the sender's state."""
+        return {}
+
     @property
     def core(self) -> "Stage":
         """The stage within all wrappers."""
@@ -108,6 +112,9 @@ class Wrapper(Stage):
 
 class Transform(Wrapper):
     """A wrapper without state, which alters a change before the inner stage and after it."""
+
+    def take_backs(self, state: Any) -> Mapping[str, float]:
+        return self.inner.take_backs(state)
 
     def before(self, change: Arrays, context: Context) -> tuple[Arrays, Payload]:
         """Return what the inner stage codes, and this stage's own parts."""

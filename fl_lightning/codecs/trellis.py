@@ -5,7 +5,7 @@ of the bits under its mask. So b bits stand for n ≥ b signs. The Viterbi algor
 whose signs agree best with n given values. On Gaussian values this needs about an eighth more bits
 than the rate-distortion bound, where entropy-coded rounding needs over half as many again.
 
-Value i belongs to bit i mod b and tap i div b. The register is cleared every `_RUN` bits, so that
+Value i belongs to bit i mod b and tap i div b. The register is cleared every `RUN` bits, so that
 runs can be searched side by side.
 """
 
@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 _MEMORY = 6
-_STATES = 2**_MEMORY
-_RUN = 256
+STATES = 2**_MEMORY
+RUN = 256
 _RUNS_AT_ONCE = 256
 # All masks that hold both ends of the register. The first ten were chosen one after another, each
 # for the least error on Gaussian values, after the usual pair for rate 1/2. Stored runs rely on it.
@@ -24,17 +24,21 @@ _MASKS = (
     *(69, 67, 83, 115, 105, 125, 97, 103, 117, 107, 87, 85, 95, 109, 71, 73),
 )
 _SIGNS = np.array(
-    [[(-1) ** (mask & register).bit_count() for register in range(2 * _STATES)] for mask in _MASKS],
+    [[(-1) ** (mask & register).bit_count() for register in range(2 * STATES)] for mask in _MASKS],
     np.float32,
 )
+PARITIES = np.array(_MASKS, np.uint8)
+GAINS = np.ascontiguousarray(_SIGNS[:, :STATES:2])
+"""Each tap's sign for register 2j, which leads from state j to state 2j. Every mask holds the
+register's two ends, so flipping its newest or its oldest bit only negates that sign."""
 
 
 def signs_of(bits: np.ndarray, count: int) -> np.ndarray:
     """Return the `count` signs that these bits stand for."""
-    registers = _padded(bits.astype(np.uint8), _RUN)
+    registers = _padded(bits.astype(np.uint8), RUN)
     for age in (1, 2, 4):  # each step doubles the bits that a register holds
         registers[:, age:] |= registers[:, :-age] << age
-    registers &= 2 * _STATES - 1
+    registers &= 2 * STATES - 1
     taps = np.arange(-(-count // len(bits))) % len(_MASKS)
     return _SIGNS[taps].take(registers.reshape(-1)[: len(bits)], axis=1).reshape(-1)[:count]
 
@@ -47,7 +51,7 @@ def best_bits(vectors: Sequence[np.ndarray], lengths: Sequence[int]) -> list[np.
         for start in range(0, len(runs), _RUNS_AT_ONCE)
         for bits in _viterbi(runs[start : start + _RUNS_AT_ONCE])
     )
-    return [np.concatenate([next(found) for _ in range(0, n, _RUN)])[:n] for n in lengths]
+    return [np.concatenate([next(found) for _ in range(0, n, RUN)])[:n] for n in lengths]
 
 
 def _padded(values: np.ndarray, width: int) -> np.ndarray:
@@ -61,7 +65,7 @@ def _runs(vector: np.ndarray, length: int) -> Iterator[np.ndarray]:
     taps = _padded(vector, length)
     if len(taps) > len(_MASKS):
         taps = _padded(vector, length * len(_MASKS)).sum(0).reshape(-1, length)
-    return (taps[:, start : start + _RUN] for start in range(0, length, _RUN))
+    return (taps[:, start : start + RUN] for start in range(0, length, RUN))
 
 
 def _viterbi(runs: Sequence[np.ndarray]) -> np.ndarray:
@@ -70,10 +74,8 @@ def _viterbi(runs: Sequence[np.ndarray]) -> np.ndarray:
     values = np.zeros((steps, taps, len(runs)), np.float32)
     for column, run in enumerate(runs):
         values[: run.shape[1], : run.shape[0], column] = run.T
-    # Register 2j leads from state j to state 2j. Every mask holds the register's two ends, so
-    # flipping its newest or its oldest bit only negates what it gains.
-    half = _STATES // 2
-    gains = np.ascontiguousarray(_SIGNS[:taps, :_STATES:2].T) @ values
+    half = STATES // 2
+    gains = np.ascontiguousarray(GAINS[:taps].T) @ values
 
     scores = np.full((2, half, len(runs)), -np.inf, np.float32)
     scores[0, 0] = 0
@@ -87,10 +89,10 @@ def _viterbi(runs: Sequence[np.ndarray]) -> np.ndarray:
         np.greater(from_high, from_low, out=choices)
         by_newest[:] = np.maximum(from_high, from_low)
 
-    every = np.arange(_STATES)
+    every = np.arange(STATES)
     rows = (every % 2 * half + every // 2) * len(runs)
     before = np.concatenate([every // 2, every // 2 + half]).reshape(2, -1)
-    states, columns = scores.reshape(_STATES, -1).argmax(0), np.arange(len(runs))
+    states, columns = scores.reshape(STATES, -1).argmax(0), np.arange(len(runs))
     visited = []
     for choices in oldest.view(np.uint8)[::-1]:
         visited.append(states)

@@ -68,10 +68,10 @@ class ThriftSettings(QuantizingSettings):
         return 2
 
     def server_models(self, clients: int) -> float:
-        return 1 + 2 * min(self.lanes, clients)  # a replica, and differences of at most that size
+        return 3 + 1.2 * min(self.lanes, clients)  # a lane has a replica and some differences
 
     def coding_models(self) -> float:
-        return 4 + 2 * self.bits  # each pass holds one
+        return 6
 
     def smaller_settings(self) -> Iterator[dict[str, Any]]:
         yield {"lanes": 1}

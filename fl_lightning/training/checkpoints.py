@@ -4,6 +4,7 @@
         manifest.json       the format, the settings and the data's fingerprint
         server              the metrics so far, the meter's totals and the strategy's state
         clients/3/bit0      one slot of one client's state
+        copies/3            the server's record of a client's own copy of the model, under Thrift
 
 All but the manifest are safetensors files (see `codecs.trees`).
 """
@@ -25,6 +26,7 @@ from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import CHECKPOINTS, checkpoint_path, checkpoint_paths
 from fl_lightning.training.loop import Training
 from fl_lightning.training.reopening import require_same_settings
+from fl_lightning.wire.copies import COPIES
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +62,17 @@ class Checkpoints:
             "data_fingerprint": training.data_fingerprint,
         }
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("server", dump_tree(training.state_dict()))
+            state = training.state_dict()
+            copies = state["strategy"].pop(COPIES) if COPIES in state["strategy"] else {}
+            archive.writestr("server", dump_tree(state))
+            for client, copy in copies.items():
+                archive.write(copy, f"copies/{client}")
             names = []
             for client, slot, data in training.engine.snapshot():
                 names.append(f"clients/{client}/{slot}")
                 archive.writestr(names[-1], data)
-            archive.writestr("manifest.json", json.dumps(manifest | {"slots": names}))
+            manifest |= {"slots": names, "copies": list(copies)}
+            archive.writestr("manifest.json", json.dumps(manifest))
         self._next_seconds = time.perf_counter() - began
         self.seconds += self._next_seconds
 
@@ -86,7 +93,13 @@ class Checkpoints:
                 continue
             _require_compatible(manifest, training, path)
             with zipfile.ZipFile(path) as archive:
-                training.load_state_dict(load_tree(archive.read("server")))
+                state = load_tree(archive.read("server"))
+                if clients := manifest.get("copies"):
+                    copies = {
+                        client: zipfile.Path(archive, f"copies/{client}") for client in clients
+                    }
+                    state["strategy"][COPIES] = copies
+                training.load_state_dict(state)
                 training.engine.restore(_slots(archive, manifest["slots"]))
             return
 
@@ -95,7 +108,8 @@ def _verified_manifest(path: Path) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         manifest = dict(json.loads(archive.read("manifest.json")))
         if manifest["format"] in READABLE_FORMATS:
-            for name in ("server", *manifest["slots"]):
+            copies = (f"copies/{client}" for client in manifest.get("copies", ()))
+            for name in ("server", *manifest["slots"], *copies):
                 archive.read(name)  # checks its CRC
     return manifest
 

@@ -22,6 +22,7 @@ from fl_lightning.models.split import halves
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.pipeline import CODECS
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.units import format_bytes
 
@@ -84,8 +85,18 @@ def estimate(config: Config, federation: Federation) -> Footprint:
         in_flight = min(CALLS_AHEAD * workers * max(CALL_BYTES, model), clients * model)
         memory += workers * (worker + PROCESS_BYTES) + 2 * in_flight
         memory += _RAY_BYTES + federation.nbytes
-    checkpoint = state + server + 2 * model
-    disk = 2 * checkpoint + model + (state if on_disk and not uses_cluster(config.engine) else 0)
+    seen = min(clients, turns * config.clients_per_round)
+    has_copies = (
+        seen > config.clients_per_round and config.coding("downlink").codec == CODECS["thrift"].path
+    )
+    copies = seen * model / 2 if has_copies else 0
+    checkpoint = state + server + copies + 2 * model
+    disk = (
+        2 * checkpoint
+        + copies
+        + model
+        + (state if on_disk and not uses_cluster(config.engine) else 0)
+    )
     return Footprint(int(memory), int(disk), int(checkpoint), on_disk)
 
 

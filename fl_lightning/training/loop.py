@@ -35,6 +35,7 @@ class Training:
         self.code_fingerprints = code_fingerprints(self.config.own_names, self.config.objects)
         strategy = import_object(self.config.row.strategy)
         self.strategy: FederatedStrategy = strategy(self.config, self.task, model, self.roster)
+        self.strategy.spill_to(engine.job.scratch)
         self.devices = engine.devices()
         self.data_fingerprint = engine.job.federation.fingerprint()
         self.rows: list[Row] = []

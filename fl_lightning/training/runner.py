@@ -115,7 +115,8 @@ class _Run:
         before = folder.read_summary()
         if before.get("status") == "finished" and not self.training.rows:
             raise InputError(f"{folder.path} has no checkpoint left to extend the run from")
-        if changes := inexact_changes(before, summarise(self.training, "running")):
+        changes = inexact_changes(before, summarise(self.training, "running"))
+        if changes := [*changes, *self.training.strategy.inexact_changes]:
             log.warning("the result will no longer be exact: %s", "; ".join(changes))
         # A run that went on with edited code is not that code's run.
         self._first_code = {key: before[key] for key in ["code_fingerprints"] if key in before}

@@ -8,9 +8,10 @@ back a share of what the lanes before it missed, so their errors largely cancel 
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, Self
 
-from fl_lightning.codecs.backend import Arrays, difference
+from fl_lightning.codecs.backend import Arrays, difference, plus_into
 from fl_lightning.codecs.feedback import send_with_error
 from fl_lightning.codecs.payload import Payload, checksum, encode_count, plain_size, write_plain
 from fl_lightning.codecs.trees import dump_tree
@@ -18,7 +19,7 @@ from fl_lightning.settings.pipeline import Coding
 from fl_lightning.wire.chains import chain
 from fl_lightning.wire.ledger import Ledger
 from fl_lightning.wire.rates import read_rate, write_rate
-from fl_lightning.wire.repairs import NO_REPAIRS, find_repairs
+from fl_lightning.wire.repairs import NO_REPAIRS, Repairs, find_repairs
 from fl_lightning.wire.replica import DownlinkFormat
 from fl_lightning.wire.stopwatch import coding
 
@@ -80,6 +81,18 @@ class Downlink:
     def forget(self, client: int) -> None:
         self.lane_of(client).ledger.forget(client)
 
+    def reaches_first(self, client: int) -> bool:
+        """Whether a client that holds version 0 can be brought up to date from there."""
+        return self.lane_of(client).ledger.since(0) is not None
+
+    def received_by(self, client: int) -> Arrays:
+        """Return the model that a client's latest payload leads to."""
+        return self.lane_of(client).replica
+
+    def offer_whole(self, client: int) -> Arrays:
+        """Return the model to send, with its `opening`, in place of a client's payload."""
+        return self.lane_of(client).replica
+
     def needs_whole_model(self, client: int) -> bool:
         ledger = self.lane_of(client).ledger
         return self.is_lossless or ledger.since(ledger.held_by(client)) is None
@@ -92,11 +105,16 @@ class Downlink:
             if number not in self._whole_models:
                 self._whole_models[number] = self._whole_model(client)
             return self._whole_models[number]
-        base = lane.ledger.held_by(client)
-        payload = {"base": encode_count(base)}
-        if base == 0 and lane.ledger.first_checksum:
-            payload["checksum"] = lane.ledger.first_checksum
-        return payload | chain(lane.ledger.since(base) or [])
+        return self._base_parts(client) | chain(
+            lane.ledger.since(lane.ledger.held_by(client)) or []
+        )
+
+    def _base_parts(self, client: int) -> Payload:
+        ledger = self.lane_of(client).ledger
+        parts = {"base": encode_count(ledger.held_by(client))}
+        if ledger.held_by(client) == 0 and ledger.first_checksum:
+            parts["checksum"] = ledger.first_checksum
+        return parts
 
     def opening(self, client: int) -> Payload:
         """Return what must come with a whole model, for differences to build on it."""
@@ -137,7 +155,7 @@ class Downlink:
         base, rate = lane.replica, write_rate(format_.codec, scale)
         codec = format_.codec.at_rate(read_rate(rate))
         context = format_.context(base, self.version, number)
-        repairs = find_repairs(weights, base, format_.coded) if self._repairs else NO_REPAIRS
+        repairs = self._repairs_for(weights, base)
         moves = repairs.blanked(
             {
                 name: change[name] if name in change else difference(weights[name], base[name])
@@ -146,16 +164,25 @@ class Downlink:
         )
         moving = [name for name in moves if name in change]
         if self._coding.feedback == "ef":
-            error = {n: difference(self.target[n], base[n]) + owed.get(n, 0) for n in moving}
+            error = {n: plus_into(difference(self.target[n], base[n]), owed.get(n)) for n in moving}
             sent, _ = send_with_error(codec, moves, repairs.blanked(error), lane.state, context)
         else:
             sent = codec.send(moves, lane.state, context)
         payload = sent.payload | rate | write_plain(weights, format_.plain) | repairs.parts
         lane.replica, lane.state = format_.next_weights(base, sent.decoded, payload), sent.state
-        lane.ledger.advance(payload, budget=plain_size(base) if self._coding.chains else 0)
+        lane.ledger.advance(payload, budget=self._chain_bytes())
         if len(self.lanes) == 1:
             return {}
-        return {name: moves[name] - sent.decoded[name] + owed.get(name, 0) for name in moving}
+        return {
+            name: plus_into(moves[name] - sent.decoded[name], owed.get(name)) for name in moving
+        }
+
+    def _repairs_for(self, weights: Arrays, base: Arrays) -> Repairs:
+        return find_repairs(weights, base, self.format.coded) if self._repairs else NO_REPAIRS
+
+    def _chain_bytes(self) -> int:
+        """Return how many bytes of differences are worth keeping for clients that are behind."""
+        return plain_size(self.target) if self._coding.chains else 0
 
     def best_model(self, moving: Iterable[str]) -> Arrays:
         """Return the model to test and to save.
@@ -168,7 +195,8 @@ class Downlink:
             return target
         return target | {
             name: target[name]
-            + sum(lane.replica[name] - target[name] for lane in self.lanes.values()) / (2 * count)
+            + reduce(plus_into, (lane.replica[name] - target[name] for lane in self.lanes.values()))
+            / (2 * count)
             for name in moving
         }
 
@@ -181,7 +209,7 @@ class Downlink:
             fork.lanes.setdefault(
                 number, replace(lane, ledger=replace(lane.ledger.copy(), held={}))
             )
-            fork.acknowledge(client, lane.ledger.held_by(client))
+            fork.lanes[number].ledger.acknowledge(client, lane.ledger.held_by(client))
         return fork
 
     def state_dict(self) -> dict[str, Any]:

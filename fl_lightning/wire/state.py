@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from flwr.app import RecordDict
 
-from fl_lightning.codecs.trees import dump_tree, load_tree
+from fl_lightning.codecs.trees import dump_tree, load_tree, read_tree, save_tree
 from fl_lightning.wire.messages import from_record, to_record
 
 
@@ -29,7 +29,7 @@ class ClientState:
     def get(self, slot: str) -> Any:
         """Return a slot's value, or None."""
         value = self._slots.get(slot)
-        return load_tree(value.read_bytes()) if isinstance(value, Path) else value
+        return read_tree(value) if isinstance(value, Path) else value
 
     def keep(self, slot: str, value: Any) -> None:
         """Hold `value` itself, so that later changes to its tensors are part of the state."""
@@ -40,7 +40,7 @@ class ClientState:
         if self._folder is None:
             self.keep(slot, value)
         else:
-            self.load(slot, dump_tree(value))
+            save_tree(value, self._file(slot, self._folder))
 
     stow = spill_to_disk  # its name in release 0.2.0
 
@@ -60,10 +60,13 @@ class ClientState:
         if self._folder is None:
             self.keep(slot, load_tree(data))
         else:
-            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._folder.mkdir(exist_ok=True)
-            self._slots[slot] = self._folder / slot
-            self._slots[slot].write_bytes(data)
+            self._file(slot, self._folder).write_bytes(data)
+
+    def _file(self, slot: str, folder: Path) -> Path:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        self._slots[slot] = folder / slot
+        return folder / slot
 
     def to_record(self) -> RecordDict:
         return to_record({slot: self.dump(slot) for slot in self.slots})

@@ -2,10 +2,13 @@ import math
 
 import numpy as np
 import pytest
+import scipy.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fl_lightning.codecs import rotated, rotations
 from fl_lightning.codecs.rotated import RotatedCode, share_out
+from fl_lightning.codecs.rotations import BLOCKS, hadamard
 
 RNG = np.random.default_rng(0)
 SHAPES = {
@@ -16,9 +19,11 @@ SHAPES = {
 }
 
 
-def through(vectors, bits, key=0):
-    code = RotatedCode(bits, [len(vector) for vector in vectors], key)
-    data, sent = code.encode([vector.astype(np.float32) for vector in vectors], [1] * len(vectors))
+def through(vectors, bits, key=0, **options):
+    code = RotatedCode(bits, [len(vector) for vector in vectors], key, **options)
+    data, sent, _ = code.encode(
+        [vector.astype(np.float32) for vector in vectors], [1] * len(vectors)
+    )
     decoded, rest = code.decode(data + b"rest")
     assert rest == b"rest"
     assert all(map(np.array_equal, sent, decoded))
@@ -33,6 +38,49 @@ def test_any_values_come_close_to_the_gaussian_rate_distortion_bound(shape, bits
     conveyed = (values @ decoded) ** 2 / (values @ values) / (decoded @ decoded)
     assert -math.log2(1 - conveyed) / 2 > 0.8 * bits
     assert length == pytest.approx(bits * len(values) / 8, abs=3 * math.ceil(2 * bits))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("bits", [0.03, 0.3, 2])
+def test_blocks_come_as_close(shape, bits):
+    values = np.tile(SHAPES[shape], 5)
+    (decoded,), length = through([values], bits, has_blocks=True)
+    conveyed = (values @ decoded) ** 2 / (values @ values) / (decoded @ decoded)
+    assert -math.log2(1 - conveyed) / 2 > 0.7 * bits
+    assert values @ decoded == pytest.approx(values @ values, rel=0.05)
+    assert length < bits * len(values) / 8 + 8 * math.ceil(2 * bits)
+
+
+@pytest.mark.parametrize("count", BLOCKS[-2:])
+def test_a_block_is_rotated_by_the_hadamard_matrix(count, monkeypatch):
+    block, flips = RNG.standard_normal(count, "f4"), RNG.integers(0, 2, (2, count), "u1")
+    before, after = 1 - 2.0 * flips
+    expected = after * (scipy.linalg.hadamard(count, "f4") @ (before * block).astype("f4"))
+    for _ in ("compiled", "NumPy"):
+        rotated = hadamard(block, *np.packbits(flips, axis=1, bitorder="little"))
+        np.testing.assert_allclose(rotated, expected / math.sqrt(count), atol=1e-4)
+        monkeypatch.setattr(rotations, "compiled_kernels", lambda: None)
+
+
+@pytest.mark.parametrize("bits", [0.02, 0.45, 1.5])
+def test_a_device_without_numba_decodes_the_same_floats_and_encodes_as_well(bits, monkeypatch):
+    vectors = [RNG.standard_normal(count, "f4") for count in (2**17 - 1, 0, 5, 2**11)]
+    code = RotatedCode(bits, [len(vector) for vector in vectors], 3, has_blocks=True)
+    data, compiled, _ = code.encode(vectors, [1] * 4)
+    for module in (rotations, rotated):
+        monkeypatch.setattr(module, "compiled_kernels", lambda: None)
+    assert all(map(np.array_equal, code.decode(data)[0], compiled))
+    plain = code.encode(vectors, [1] * 4)[1]
+    errors = [np.linalg.norm(each[0] - vectors[0]) for each in (plain, compiled)]
+    assert errors[0] == pytest.approx(errors[1], rel=1e-3)
+
+
+def test_threads_change_no_byte(monkeypatch):
+    monkeypatch.setattr(rotated, "usable_cpus", lambda: 3)
+    vectors = [RNG.standard_normal(2**21 + 7, "f4")]
+    one, three = (RotatedCode(0.7, [2**21 + 7], 0, True, n).encode(vectors, [1]) for n in (1, 3))
+    assert one[0] == three[0]
+    assert np.array_equal(one[1][0], three[1][0])
 
 
 @pytest.mark.parametrize("bits", [0.3, 1])

@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from fl_lightning.codecs.base import Context
+from fl_lightning.codecs.entropy import seal
 from fl_lightning.codecs.feedback import ErrorFeedback
 from fl_lightning.codecs.payload import WireError
+from fl_lightning.codecs.rotated import RotatedCode
 from fl_lightning.codecs.spec import ModelSpec
 from fl_lightning.codecs.thrift import Thrift
 from fl_lightning.codecs.torch_backend import TORCH
@@ -75,3 +77,47 @@ def test_every_cut_flipped_bit_or_added_byte_is_an_error(damaged):
 def test_a_message_for_another_round_rate_or_model_is_an_error(codec, base, key):
     with pytest.raises(WireError, match="not for this model"):
         codec.decode(CODEC.encode(CHANGE, None, context(BASE, 1))[0], None, context(base, key))
+
+
+def test_rows_that_did_not_move_stay_and_leave_their_bits_to_the_others():
+    base = {"embedding": torch.zeros(2000, 64)}
+    change = {"embedding": torch.randn(2000, 64, generator=torch.Generator().manual_seed(0))}
+    change["embedding"][torch.arange(2000) % 4 != 1] = 0
+    sent = Thrift(0.1).send(change, None, context(base, 1))
+    decoded = Thrift(0.1).decode(sent.payload, None, context(base, 1))[0]["embedding"]
+    assert torch.equal(decoded, sent.decoded["embedding"])
+    assert torch.equal(decoded.any(1), change["embedding"].any(1))
+    assert len(sent.payload["codes/blocks"]) == pytest.approx(0.1 * 128_000 / 8, abs=40)
+    # At 0.4 bits a value, the bound is 1 − 2^−0.8 = 0.43. At 0.1 it is 0.13.
+    assert torch.cosine_similarity(decoded.flatten(), change["embedding"].flatten(), 0) ** 2 > 0.37
+
+
+def test_a_large_message_that_is_cut_or_has_a_flipped_bit_is_an_error():
+    base = {"weight": torch.zeros(300, 300)}
+    data = Thrift(0.02).encode(
+        {"weight": torch.eye(300) * torch.arange(300)}, None, context(base, 1)
+    )[0]["codes/blocks"]
+    for at in range(len(data)):
+        for broken in (data[:at], data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]):
+            with pytest.raises(WireError, match="damaged"):
+                Thrift(0.02).decode({"codes/blocks": broken}, None, context(base, 1))
+
+
+def test_a_large_model_that_release_0_2_0_coded_in_one_piece_is_still_read():
+    base, values = {"weight": torch.zeros(70_001)}, torch.linspace(-1, 1, 70_001)
+    data, (expected,), _ = RotatedCode(0.3, [70_001], key=1).encode([values.numpy()], [1])
+    payload = {"codes/model": seal(data, (0.3, 1, 70_001))}
+    decoded = CODEC.decode(payload, None, context(base, 1))[0]["weight"]
+    assert torch.equal(decoded, torch.from_numpy(expected))
+
+
+def test_a_large_models_small_tensors_get_more_bits_and_take_more_noise_back():
+    change = {"body": torch.ones(2**18), "head": torch.ones(2**10)}
+    base, codec, state = {n: 0 * x for n, x in change.items()}, ErrorFeedback(Thrift(0.1)), None
+    for key in range(40):
+        _, state = codec.encode(change, state, context(base, key))
+    assert state["inner"] == pytest.approx({"body": 0.0965, "head": 1}, rel=0.01)
+    # The error settles at r / (2λ − λ²(1 + r)) times the change's energy, with r = (1 − a) / a.
+    # For the head that is 1.2 at its own λ, and would be 5.3 at the model's.
+    assert state["error"]["head"].square().mean() < 2
+    assert state["error"]["body"].square().mean() == pytest.approx(90, rel=0.25)

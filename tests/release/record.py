@@ -58,13 +58,18 @@ def _job(method, model="cnn", **settings):
     return {"method.name": method, "model.name": model, **own}
 
 
+# Thrift has since changed what it sends to a client that was away, or that holds nothing.
+PRESENT = {"train.clients_per_round": 4, "network.dropout": 0}
+CODED_ANEW = "format-1/thrift-sampled"
 JOBS = {
-    **{name: _job(name) for name in ("fedavg", *UPDATES, "fedbif", "thrift", *SPLIT)},
+    **{name: _job(name) for name in ("fedavg", *UPDATES, "fedbif", *SPLIT)},
     **{f"{name}, options": _job(name, error_feedback=True, entropy=True) for name in UPDATES},
-    **{f"{name}, own model": _job(name, Centred) for name in ("fedavg", "signsgd", "thrift")},
+    **{f"{name}, own model": _job(name, Centred) for name in ("fedavg", "signsgd")},
     "topk, own model": _job("topk", Centred, entropy=True),
-    "thrift, pretrained": _job("thrift", pretrained),
-    "thrift, 8 bits": _job("thrift", bits=8, lanes=2, entropy=False),
+    "fedavg, pretrained": _job("fedavg", pretrained),
+    "thrift": _job("thrift") | PRESENT,
+    "thrift, own model": _job("thrift", Centred) | PRESENT,
+    "thrift, 8 bits": _job("thrift", bits=8, lanes=2, entropy=False) | PRESENT,
     "fedpaq, 1 bit": _job("fedpaq", bits=1, error_feedback=True),
     "fedpaq, 11 bits": _job("fedpaq", bits=11, entropy=True),
     "qsgd, one norm": _job("qsgd", bits=2, bucket="tensor", error_feedback=True),
@@ -121,6 +126,7 @@ def record(name):
 
 
 NAMES = [*JOBS, *sorted(f"format-1/{path.name}" for path in STORED.glob("format-1/*"))]
+NAMES.remove(CODED_ANEW)
 
 if __name__ == "__main__":
     results = {name: record(name) for name in NAMES}

@@ -30,6 +30,7 @@ from fl_lightning.flower.compression.exchanges import (
 from fl_lightning.flower.compression.frames import (
     Form,
     write_frame,
+    write_fresh,
     write_types,
 )
 from fl_lightning.flower.compression.header import OTHER_CODEC, OTHER_VERSION, Flag, Header
@@ -48,6 +49,7 @@ from fl_lightning.flower.compression.records import (
     weight_of,
     without_header,
 )
+from fl_lightning.wire.own_differences import FRESH
 from fl_lightning.wire.traffic import Traffic
 
 log = logging.getLogger("flwr")
@@ -178,8 +180,11 @@ class Channel:
             if frame := self._differences(node, placed[key]):
                 content[key] = lineage.layout.with_code(record, frame)
             else:
-                if (lane := (lineage, downlink.format.lane(node.number))) not in wholes:
-                    wholes[lane] = whole_model(node.number, placed[key], record)
+                replica = downlink.offer_whole(node.number)
+                if (
+                    lane := (lineage, downlink.format.lane(node.number), id(replica))
+                ) not in wholes:
+                    wholes[lane] = whole_model(node.number, placed[key], record, replica)
                 content[key], notes[key] = wholes[lane]
             models[key] = SentModel(
                 lineage.number,
@@ -187,7 +192,7 @@ class Channel:
                 lineage.layout,
                 downlink.format.spec,
                 arrays,
-                downlink.lane_of(node.number).replica,
+                downlink.received_by(node.number),
             )
         if node.digest:
             log.warning(
@@ -204,7 +209,7 @@ class Channel:
         """Return the frame that brings a node up to date, unless the whole model is shorter."""
         lineage, downlink = placed.lineage, placed.lineage.downlink
         form, parts = Form.CHANGE, write_types(placed.arrays, lineage.layout)
-        reaches_back = downlink.lane_of(node.number).ledger.since(0) is not None
+        reaches_back = downlink.reaches_first(node.number)
         if node.digest and node.digest == lineage.first_digest and reaches_back:
             downlink.acknowledge(node.number, 0)
             parts |= {"lane": bytes([downlink.format.lane(node.number)]), "digest": node.digest}
@@ -212,8 +217,11 @@ class Channel:
         if downlink.needs_whole_model(node.number):
             return None
         differences = downlink.payload_for(node.number)
-        del differences["base"]  # the header's serial stands for it
+        is_fresh = FRESH in differences
+        del differences[FRESH if is_fresh else "base"]  # the header's serial stands for the base
         frame = write_frame(form, parts | differences, lineage.layout.coded)
+        if is_fresh:
+            frame = write_fresh(lineage.layout, downlink.target, frame)
         return frame if len(frame) < plain_size(downlink.target) else None
 
     def _acknowledge(self, node: NodeStatus, request: Request, receivers: dict[str, Any]) -> None:

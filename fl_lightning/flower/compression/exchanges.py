@@ -92,12 +92,14 @@ class Request:
     receivers: dict[str, Any]
 
 
-def whole_model(node: int, placed: Placed, record: ArrayRecord) -> tuple[ArrayRecord, bytes]:
-    """Return the replica of a node's lane as an ordinary record, and the frame to go with it."""
+def whole_model(
+    node: int, placed: Placed, record: ArrayRecord, replica: Arrays
+) -> tuple[ArrayRecord, bytes]:
+    """Return a node's replica as an ordinary record, and the frame to go with it."""
     downlink, layout = placed.lineage.downlink, placed.lineage.layout
     parts = write_types(placed.arrays, layout) | downlink.opening(node)
     parts["lane"] = bytes([downlink.format.lane(node)])
     parts["exact"] = write_mask(np.array([dtype is None for dtype in layout.dtypes.values()]))
-    if (replica := downlink.lane_of(node).replica) is not placed.arrays:
+    if replica is not placed.arrays:
         record = layout.restored(layout.with_code(record, b""), replica)
     return record, write_frame(Form.WHOLE, parts)

@@ -5,20 +5,30 @@ as variable-length integers, and its bytes. A CRC-32 ends it. The usual frame, o
 Thrift's code, has a CRC-32 of its own, and so is a letter and that code.
 """
 
+import json
+import zlib
 from collections.abc import Sequence
 from enum import Enum
+
+import numpy as np
 
 from fl_lightning.codecs.backend import Arrays
 from fl_lightning.codecs.entropy import seal, unseal
 from fl_lightning.codecs.payload import Payload, WireError
 from fl_lightning.flower.compression.records import FLOATS, Layout
+from fl_lightning.wire.own_differences import FRESH
 
 _OF_A_RECORD = (
     *("version", "state", "lane", "exact", "types", "digest"),
-    *("rate/", "statistics/", "codes/", "codes/model"),
+    *("rate/", "statistics/", "codes/", "codes/model", "codes/blocks", "own"),
 )
 _OF_AN_ARRAY = ("codes", "plain", "zeros", "rows", "scale")
-_LONE_PARTS = {b"u": "codes/model", b"d": "codes/model@0"}
+_LONE_PARTS = {
+    b"u": "codes/model",
+    b"d": "codes/model@0",
+    b"U": "codes/blocks",
+    b"D": "codes/blocks@0",
+}
 
 
 class Form(Enum):
@@ -26,6 +36,8 @@ class Form(Enum):
     """The record's arrays are the model itself."""
     INITIAL = b"I"
     """Changes to the first model, which the node holds."""
+    FRESH = b"F"
+    """The record's layout and shapes, and then the frame of a change from zeros."""
     CHANGE = b"C"
     """Changes to the model of the request that this builds on, or that it answers."""
 
@@ -66,6 +78,25 @@ def read_frame(frame: bytes, arrays: Sequence[str] = ()) -> Payload:
         payload[names[number] + (f"@{link - 1}" if link else "")] = data[at : at + length]
         at += length
     return payload
+
+
+def write_fresh(layout: Layout, like: Arrays, frame: bytes) -> bytes:
+    description = [layout.dtypes, {name: like[name].shape for name in layout.coded}]
+    return Form.FRESH.value + zlib.compress(json.dumps(description).encode()) + frame
+
+
+def read_fresh(frame: bytes) -> tuple[Layout, Arrays, Payload]:
+    """Return the layout, its coded arrays as zeros, and the payload."""
+    inflater = zlib.decompressobj()
+    try:
+        description = inflater.decompress(frame[1:])
+    except zlib.error as error:
+        raise WireError("the code is damaged") from error
+    if not inflater.eof:
+        raise WireError("the code is damaged")
+    dtypes, shapes = json.loads(description)
+    zeros = {name: np.zeros(shape, dtypes[name]) for name, shape in shapes.items()}
+    return Layout(dtypes), zeros, read_frame(inflater.unused_data, list(shapes)) | {FRESH: b""}
 
 
 def _varint(number: int) -> bytes:

@@ -17,6 +17,7 @@ from fl_lightning.codecs.backend import Arrays, difference
 from fl_lightning.codecs.spec import ModelSpec, Role
 from fl_lightning.flower.compression.options import Options
 from fl_lightning.flower.compression.records import Layout, are_equal, is_version_of
+from fl_lightning.wire.catch_up import open_downlink
 from fl_lightning.wire.downlink import Downlink
 
 _MOST_LINEAGES = 64
@@ -133,7 +134,7 @@ class Lineages:
             return None
         format_ = self._options.downlink_format(ModelSpec.of(arrays), nodes)
         coding = self._options.downlink_coding
-        downlink = Downlink(format_, coding, arrays, is_pretrained=True, repairs=True)
+        downlink = open_downlink(format_, coding, arrays, is_pretrained=True, repairs=True)
         digest = layout.digest(arrays) if hashes else b""
         lineage = Lineage(next(self._numbers), layout, downlink, digest, nodes > 1, self._epoch)
         return self._taking(Placed(lineage, arrays, is_new=False), taken)

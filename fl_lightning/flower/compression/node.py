@@ -17,6 +17,7 @@ from fl_lightning.flower.compression.frames import (
     Form,
     form_of,
     read_frame,
+    read_fresh,
     with_types,
     write_frame,
     write_types,
@@ -114,6 +115,9 @@ class Turn:
                 if payload["digest"] != layout.digest(weights):
                     raise MissingBaseError
                 copy = _Copy(layout, payload["lane"][0], Replica(0, weights))
+            elif form == Form.FRESH:
+                layout, zeros, payload = read_fresh(frame)
+                copy = _Copy(layout, 0, Replica(0, zeros))
             elif form == Form.CHANGE and key in self._copies:
                 copy = self._copies[key]
                 payload = read_frame(frame, copy.layout.coded)

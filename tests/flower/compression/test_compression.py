@@ -139,9 +139,8 @@ def test_a_node_that_is_out_of_step_is_brought_back_within_the_round(loop, misha
     grid.seen.clear()
     loop(strategy, grid, arrays, 1)
     assert sum(way == "up" and "arrays" in content for way, content in grid.seen) == 4
-    assert sum(way == "down" and "0.weight" in c["arrays"] for way, c in grid.seen) == (
-        mishap == "restart"
-    )
+    frames = [c["arrays"]["fl-lightning"].data for way, c in grid.seen if way == "down"]
+    assert [frame[:1] for frame in frames].count(b"F") == (mishap == "restart")
 
 
 def exchanged(answer, *rounds):

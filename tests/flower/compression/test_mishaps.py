@@ -11,11 +11,12 @@ import pytest
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from fl_lightning import CompressedStrategy, CompressionMod, InputError
 from fl_lightning.flower.compression import header
+from fl_lightning.wire.catch_up import CatchUpDownlink
 from tests.flower.compression.apps import (
     InProcess,
     Walk,
@@ -109,6 +110,22 @@ def test_no_mishap_ever_gives_a_wrong_model_or_reply(mishaps, both):
     assert answered[-1] == 3
 
 
+@settings(max_examples=8, phases=[Phase.generate])
+@given(st.lists(st.sampled_from(MISHAPS), min_size=15, max_size=40))
+def test_under_thrift_a_node_holds_exactly_the_copy_that_the_server_has_on_record(mishaps):
+    received_by, recorded = CatchUpDownlink.received_by, set()
+
+    def recording(downlink, node):
+        recorded.add((copy := received_by(downlink, node))["w"].tobytes())
+        return copy
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CatchUpDownlink, "received_by", recording)
+        walk = Walk.of(w=300).run(14, lambda app: Unreliable(app, mishaps))
+    assert walk.seen
+    assert {held["w"].tobytes() for held in walk.seen} <= recorded
+
+
 def test_lost_replies_cost_no_whole_models():
     def lossy(app):
         grid, luck = InProcess(app), random.Random(0)
@@ -120,6 +137,18 @@ def test_lost_replies_cost_no_whole_models():
         sum(way == "down" and "w" in content.get("arrays", ()) for way, content in walk.grid.seen)
         == 4
     )
+    assert walk.missed() < 0.1
+
+
+@pytest.mark.parametrize("values", [20_000, 70_000], ids=["a small model", "a large one"])
+def test_rarely_asked_nodes_cost_one_difference_and_new_ones_six_bits_a_value(values):
+    walk = Walk.of(w=values).run(25, lambda app: InProcess(app, 24), FedAvg(0.17, 0))
+    records = [c["arrays"] for way, c in walk.grid.seen if way == "down" and "arrays" in c]
+    assert ["w" in record for record in records] == [True] * 4 + [False] * 96
+    frames = [record["fl-lightning"].data for record in records[4:]]
+    fresh = [8 * len(frame) / values for frame in frames if frame[:1] == b"F"]
+    assert len(fresh) <= 20 and 6 < min(fresh) <= max(fresh) < 6.2
+    assert max(len(frame) for frame in frames[-10:] if frame[:1] != b"F") < 1.1 * values / 8
     assert walk.missed() < 0.1
 
 

@@ -1,0 +1,48 @@
+"""Telling the user when a codec's noise is drowning the model."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_lightning.codecs.backend import Arrays, to_numpy
+
+log = logging.getLogger(__name__)
+
+_MOST_NOISE = 0.5
+"""Of the weights' energy. On the reference job, 0.3 costs a few points, 1 ten and 10 everything."""
+_PATIENCE = 5
+"""Versions in a row. A fresh model's first steps are large, and so is their noise."""
+
+
+@dataclass
+class NoiseWatch:
+    """Compares the energy of the error in clients' copies with that of the weights."""
+
+    error: float = 0
+    weights: float = 0
+    noisy_versions: int = 0
+    has_warned: bool = False
+
+    def note(self, error: Arrays, target: Arrays) -> None:
+        for name, values in error.items():
+            if values.ndim > 1:
+                self.error += _energy(to_numpy(values))
+                self.weights += _energy(to_numpy(target[name]))
+
+    def end_version(self) -> None:
+        share = self.error / self.weights if self.weights else 0
+        self.error = self.weights = 0
+        self.noisy_versions = self.noisy_versions + 1 if share > _MOST_NOISE else 0
+        if self.noisy_versions == _PATIENCE and not self.has_warned:
+            self.has_warned = True
+            log.warning(
+                "Thrift's noise is ruining training: clients' copies are off by %.0f%% of the "
+                "weights' size. Raise `bits`, or let more clients take part in a round",
+                100 * share**0.5,
+            )
+
+
+def _energy(values: np.ndarray) -> float:
+    flat = values.reshape(-1)
+    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
