@@ -46,6 +46,8 @@ class Thrift(Stage):
     entropy: bool = True
     eagerness: float = 0.5
     """`take_back`, as a part of the share that would leave the least error."""
+    known_eagerness: float = 0.75
+    """The same for a tensor whose rate is known, and so needs no margin."""
 
     def towards(self, direction: str) -> Self:
         """Return the codec for the uplink or the downlink, where `bits` is the mean of the two.
@@ -54,8 +56,8 @@ class Thrift(Stage):
         new noise, so the uplink takes back less.
         """
         if direction == "uplink":
-            return replace(self, bits=self.bits * 5 / 6, eagerness=0.25)
-        return replace(self, bits=self.bits * 7 / 6, eagerness=0.5)
+            return replace(self, bits=self.bits * 5 / 6, eagerness=0.25, known_eagerness=0.25)
+        return replace(self, bits=self.bits * 7 / 6)
 
     def at_rate(self, scale: float) -> Self:
         return replace(self, bits=max(self.bits, min(self.bits * scale, _MOST_BITS)))
@@ -81,9 +83,8 @@ class Thrift(Stage):
 
     def take_backs(self, state: Any) -> dict[str, float]:
         """In a large model, tensors get very unequal rates. The state has the last ones."""
-        return {
-            name: replace(self, bits=bits).take_back for name, bits in (state or {}).items() if bits
-        }
+        rates = {name: bits for name, bits in (state or {}).items() if bits}
+        return {n: self.known_eagerness * replace(self, bits=b).conveyed for n, b in rates.items()}
 
     def covers(self, spec: ModelSpec) -> list[str]:
         return list(spec.shapes)
@@ -96,7 +97,10 @@ class Thrift(Stage):
         arrays = [to_numpy(change[name]) for name in _names(context.spec)]
         large = is_large(context.spec)
         rows = LiveRows.of(arrays) if large else LiveRows([array.shape for array in arrays], {})
-        importances = [_importance(array, large) for array in arrays]
+        importances = [
+            _importance(count) if large else _VECTOR_IMPORTANCE if array.ndim < 2 else 1
+            for array, count in zip(arrays, rows.counts, strict=True)
+        ]
         code = self._code(rows, context, large)
         data, sent, rates = code.encode(rows.gather(arrays), importances)
         statistics = self._statistics(context).encode(change)
@@ -138,11 +142,9 @@ def is_large(spec: ModelSpec) -> bool:
     return sum(map(math.prod, _shapes(spec))) >= _FEWEST_IN_LARGE
 
 
-def _importance(array: np.ndarray, large: bool) -> float:
+def _importance(count: int) -> float:
     """Noise does nearly as much harm in a small tensor as in a large one, and is cheap to avoid."""
-    if not large:
-        return _VECTOR_IMPORTANCE if array.ndim < 2 else 1
-    return float((_LARGEST / min(max(array.size, _SMALLEST), _LARGEST)) ** _SIZE_POWER)
+    return float((_LARGEST / min(max(count, _SMALLEST), _LARGEST)) ** _SIZE_POWER)
 
 
 def _names(spec: ModelSpec) -> list[str]:

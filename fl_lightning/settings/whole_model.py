@@ -62,7 +62,8 @@ class ThriftSettings(QuantizingSettings):
     """Entropy-code the running statistics. The parameters' bits cannot be shortened."""
     lanes: Annotated[int, whole(1, 64)] = 5
     """Downlinks with noise of their own, each for a share of the clients. They cost no bytes, but
-    the server keeps and encodes a model for each. Use 1 where the downlink is a broadcast."""
+    the server keeps and encodes a model for each. Use 1 where the downlink is a broadcast. There
+    are none where under two thirds of the clients take part in a round."""
 
     def models_kept(self, turns: int) -> float:
         return 2

@@ -5,6 +5,7 @@ costs little more than one, but leaves it with a copy that no other client has. 
 that on disk. Lanes go on for as long as their clients miss few versions, and then stop for good.
 """
 
+import math
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -20,7 +21,7 @@ from fl_lightning.settings.pipeline import Coding
 from fl_lightning.wire.chains import chain
 from fl_lightning.wire.copies import COPIES, Copy, StoredCopy
 from fl_lightning.wire.downlink import Downlink
-from fl_lightning.wire.noise import NoiseWatch
+from fl_lightning.wire.noise import NoiseWatch, matrix_energy
 from fl_lightning.wire.own_differences import FRESH, Own
 from fl_lightning.wire.replica import DownlinkFormat
 from fl_lightning.wire.stopwatch import coding
@@ -29,6 +30,8 @@ FRESH_BITS = 6
 """For a client that holds nothing. Its copy is then off by 3% of the weights' size."""
 _USUAL_ABSENCE = 4
 """The versions that one difference spans at the usual rate."""
+_BEARABLE_NOISE, _MOST_EXCESS = 0.02, 8
+"""A share of the weights' energy, and the most by which more bits will divide the noise."""
 _EAGERNESS = 0.8
 """No other lane takes this noise back, so it is nearer to the share that leaves the least."""
 _ERROR_STEP = 0.8
@@ -109,16 +112,13 @@ class CatchUpDownlink(Downlink):
 
     def _own_difference(self, client: int, start: Copy | None) -> Payload:
         """Send all that the target has moved since `start`, and a share of the error then."""
-        format_, target, bits = self.format, self.target, FRESH_BITS * 1.0
-        if start:
-            # The changes of k versions have about k times the energy of one. The bits make up
-            # for half of that, on a logarithmic scale, which keeps their mean within the budget.
-            absence = max(1, (self.version - start.version) / _USUAL_ABSENCE)
-            bits = self._codec.at_rate(self._scale).bits_for(absence**0.5)
-        parts = Own(self.version, client, bits / self._codec.bits).write()
-        own, base = Own.read(parts), start.weights if start else zeros_like(target)
-        take_back = replace(self._codec.at_rate(own.scale), eagerness=_EAGERNESS).take_back
+        format_, target = self.format, self.target
+        base = start.weights if start else zeros_like(target)
         change = {name: difference(target[name], base[name]) for name in format_.coded.shapes}
+        bits = self._bits_for(change, self.version - start.version) if start else FRESH_BITS
+        parts = Own(self.version, client, bits / self._codec.bits).write()
+        own = Own.read(parts)
+        take_back = replace(self._codec.at_rate(own.scale), eagerness=_EAGERNESS).take_back
         if start:
             change |= {name: change[name] - (1 - take_back) * x for name, x in start.error.items()}
         else:  # statistics move in steps of their own size, and so cannot start from zero
@@ -132,6 +132,18 @@ class CatchUpDownlink(Downlink):
         self._noise.note(copy.error, target)
         self._offer(client, copy)
         return parts
+
+    def _bits_for(self, change: Arrays, versions: int) -> float:
+        """The changes of k versions have about k times the energy of one.
+
+        The rate makes up for the root of that, which keeps its mean near the usual one. It rises
+        further if the noise would be large beside the weights.
+        """
+        codec = self._codec.at_rate(self._scale)
+        noise = (1 / codec.conveyed - 1) * matrix_energy(change)
+        bearable = _BEARABLE_NOISE * matrix_energy(self.target)
+        excess = min(noise / bearable, _MOST_EXCESS) if bearable else 1
+        return codec.bits_for(max(1, excess, math.sqrt(versions / _USUAL_ABSENCE)))
 
     def _copy_of(self, version: int, weights: Arrays, target: Arrays) -> Copy:
         names = without_statistics(weights, self.format.coded)

@@ -25,10 +25,8 @@ class NoiseWatch:
     has_warned: bool = False
 
     def note(self, error: Arrays, target: Arrays) -> None:
-        for name, values in error.items():
-            if values.ndim > 1:
-                self.error += _energy(to_numpy(values))
-                self.weights += _energy(to_numpy(target[name]))
+        self.error += matrix_energy(error)
+        self.weights += matrix_energy({name: target[name] for name in error})
 
     def end_version(self) -> None:
         share = self.error / self.weights if self.weights else 0
@@ -43,6 +41,7 @@ class NoiseWatch:
             )
 
 
-def _energy(values: np.ndarray) -> float:
-    flat = values.reshape(-1)
-    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
+def matrix_energy(arrays: Arrays) -> float:
+    """Return the sum of all squares. Vectors are left out, since gains near 1 would swamp it."""
+    flat = (to_numpy(values).reshape(-1) for values in arrays.values() if values.ndim > 1)
+    return sum(float(np.einsum("i,i", values, values)) for values in flat)

@@ -118,6 +118,6 @@ def test_a_large_models_small_tensors_get_more_bits_and_take_more_noise_back():
         _, state = codec.encode(change, state, context(base, key))
     assert state["inner"] == pytest.approx({"body": 0.0965, "head": 1}, rel=0.01)
     # The error settles at r / (2λ − λ²(1 + r)) times the change's energy, with r = (1 − a) / a.
-    # For the head that is 1.2 at its own λ, and would be 5.3 at the model's.
+    # For the head that is 1.0 at its own λ, and would be 5.3 at the model's.
     assert state["error"]["head"].square().mean() < 2
-    assert state["error"]["body"].square().mean() == pytest.approx(90, rel=0.25)
+    assert state["error"]["body"].square().mean() == pytest.approx(76, rel=0.25)

@@ -102,3 +102,12 @@ def test_a_copys_file_goes_when_it_is_replaced_or_the_run_is_over(tmp_path):
     del training
     gc.collect()
     assert not list(tmp_path.glob("*/*"))
+
+
+def test_a_change_that_is_large_beside_the_weights_gets_more_bits():
+    def bits(lr):
+        training = small_training(SAMPLED | {"train.lr": lr})
+        return 8 * size_of(list(rounds(training, 3))[-1]) / training.parameters
+
+    assert bits(0.001) < 0.7
+    assert 1.2 < bits(1) < 2

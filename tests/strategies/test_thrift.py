@@ -70,3 +70,10 @@ def test_flowers_own_loop_trains_from_the_arrays_that_it_is_given():
     result = training.strategy.start(training.engine, ArrayRecord(given), num_rounds=2)
     assert result.arrays.to_torch_state_dict()[name].mean() == pytest.approx(1, abs=0.05)
     assert training.strategy.down.version == 1  # the first round only found clients stale
+
+
+@pytest.mark.parametrize(("bits", "warnings"), [(0.02, 1), (2, 0)])
+def test_a_run_that_the_noise_is_ruining_says_so_once(bits, warnings, caplog):
+    job = {"method.bits": bits, "model.widths": [32, 64], "train.lr": 0.5, "train.rounds": 8}
+    finish(small_training(THRIFT | job))
+    assert caplog.text.count("noise is ruining") == warnings

@@ -298,8 +298,10 @@ class Channel:
                     frame, self._options, receivers.get(key), seed
                 )
                 content[key] = record = model.layout.restored(record, arrays)
-                self._checks[answered].add(arrays, model.given, _numbers(content))
-                self._rate.note_reply(len(frame), arrays)
+                # Some apps return the model from an evaluation, where nobody aggregates it.
+                if request.outgoing.kind.partition(".")[0] != "evaluate":
+                    self._checks[answered].add(arrays, model.given, _numbers(content))
+                    self._rate.note_reply(len(frame), arrays)
             if Flag.CLIPPED in header.flags:
                 content[key] = clipped(record, sent[answered], *struct.unpack("<d", header.extra))
         if is_latest:

@@ -216,3 +216,14 @@ def test_the_server_stops_when_a_node_can_never_agree(reason, message):
 
     with pytest.raises(InputError, match=message):
         Walk.of(w=2000).run(grid=refusing)
+
+
+def test_a_model_that_comes_back_from_an_evaluation_is_not_taken_for_an_update():
+    class Echoing(Walk):
+        def app(self, *mods):
+            app = super().app(*mods)
+            app.evaluate()(lambda m, _: reply_with(arrays_of(m.content["arrays"]), m, loss=0))
+            return app
+
+    walk = Echoing.of(w=20_000).run(8, inner=FedAvg())
+    assert walk.traffic.uplink_bytes < 8 * 4 * 0.45 * 20_000 / 8
