@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 import torch
+from fl_lightning.strategies.fedavg import FedAvg
 
 import fl_lightning
 from fl_lightning.codecs.trees import load_tree
@@ -54,15 +55,13 @@ def test_thrifts_stored_differences_decode_to_the_model_that_they_were_made_for(
 
 @pytest.mark.parametrize(("name", "is_exact"), [("thrift", True), ("thrift-sampled", False)])
 def test_a_stored_thrift_run_says_if_it_is_no_longer_exact_and_keeps_its_clients_copies(
-    name, is_exact, caplog
+    name, is_exact, caplog, monkeypatch
 ):
     run = shutil.copytree(REPOSITORY / "tests/stored/format-1" / name, "run")
     before = RunFolder.existing(run).result().metrics
+    monkeypatch.setattr(FedAvg, "forget", lambda *_: pytest.fail("a client's copy was of no use"))
     after = fl_lightning.resume(run, {"train.rounds": len(before) + 6}).metrics
     assert ("Thrift now codes" in caplog.text) != is_exact
-    # A client whose copy was of no use would be sent over ten times as much.
-    dearest = max(row["downlink_bytes"] for row in before)
-    assert max(row["downlink_bytes"] for row in after) < 2.5 * dearest
     assert after[-1]["loss"] < before[-1]["loss"]
 
 

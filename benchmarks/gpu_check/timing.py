@@ -100,7 +100,7 @@ def measure(name: str, folder: Path, scale: Scale) -> Cost:
             bare_rounds = (split_rounds if is_split else whole_model_rounds)(Bench(config))
             work = [training.run_round, bare_rounds.__next__]
             if steps == scale.steps[0]:
-                work.append(lambda t=training: t.test(t.strategy.models()))
+                work.append(lambda t=training: t.tester.test(t.strategy.models()))
             times = _best_times(work, scale.repeats)
         ours.append(times[0])
         bare.append(times[1])

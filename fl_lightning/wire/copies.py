@@ -1,4 +1,4 @@
-"""The server's record of one client's own copy of the model, in a file of under two bytes a value.
+"""The server's record of one client's own copy of the model, in a file of about two bytes a value.
 
 Values that are still the first model's are left out. The rest lie on a coarse grid, so their bytes
 deflate well once they are sorted by their place in the float. The copy comes back exactly. Its

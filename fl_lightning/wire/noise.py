@@ -1,6 +1,7 @@
 """Telling the user when a codec's noise is drowning the model."""
 
 import logging
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ log = logging.getLogger(__name__)
 
 _MOST_NOISE = 0.5
 """Of the weights' energy. On the reference job, 0.3 costs a few points, 1 ten and 10 everything."""
+_LONGEST_GAIN = 2**13
 _PATIENCE = 5
 """Versions in a row. A fresh model's first steps are large, and so is their noise."""
 
@@ -42,6 +44,7 @@ class NoiseWatch:
 
 
 def matrix_energy(arrays: Arrays) -> float:
-    """Return the sum of all squares. Vectors are left out, since gains near 1 would swamp it."""
-    flat = (to_numpy(values).reshape(-1) for values in arrays.values() if values.ndim > 1)
+    """Return the sum of all squares. Short vectors may be gains near 1, which would swamp it."""
+    matrices = (x for x in arrays.values() if x.ndim > 1 or math.prod(x.shape) > _LONGEST_GAIN)
+    flat = (to_numpy(values).reshape(-1) for values in matrices)
     return sum(float(np.einsum("i,i", values, values)) for values in flat)

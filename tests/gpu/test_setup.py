@@ -127,7 +127,8 @@ errors, torch.cuda.synchronize, torch.cuda.is_initialized = [], synchronize, lam
 class Net(torch.nn.Linear):
     def __init__(self): super().__init__(64, 10)
     def forward(self, x):
-        for moment, is_now in {"training": self.training, "measuring": x.requires_grad}.items():
+        is_step = self.training and len(x) > 3  # the check before the sweep takes three examples
+        for moment, is_now in {"training": is_step, "measuring": x.requires_grad}.items():
             if is_now and pathlib.Path(moment).exists():
                 errors.append(pathlib.Path(moment).unlink())
         synchronize()

@@ -47,10 +47,10 @@ def test_fedbif_uploads_a_bit_for_each_weight_of_an_embedding_and_nothing_frozen
     assert kinds["uplink"]["plain"] == 4 * (16 * 16 + 3 * 16 + 3)  # the adapter and the biases
 
 
-@pytest.mark.parametrize("method", ["thrift", "signsgd"])
-def test_pretrained_weights_are_sent_and_the_seeds_are_not(own_run, method):
+@pytest.mark.parametrize(("method", "bits"), [("thrift", 6), ("signsgd", 32)])
+def test_pretrained_weights_are_sent_and_the_seeds_are_not(own_run, method, bits):
     job, pretrained = {"method.name": method, "train.rounds": 1}, things.mlp(3)
-    size = 4 * sum(tensor.numel() for tensor in pretrained.state_dict().values())
+    size = bits / 8 * sum(tensor.numel() for tensor in pretrained.state_dict().values())
     assert own_run(job).downlink_bytes == 3 * 8
     assert own_run(job, model=pretrained).downlink_bytes > 3 * size
     assert own_run(job, model=lambda: pretrained).downlink_bytes > 3 * size

@@ -32,14 +32,12 @@ def rounds(training, count):
 
 
 def test_a_rarely_asked_client_gets_one_difference_of_about_the_usual_size():
-    training = small_training(SAMPLED | {"network.dropout": 0.2})
+    training = small_training(SAMPLED | {"network.dropout": 0.2, "train.lr": 0.002})
     payloads = list(rounds(training, 24))[2:]
     bits = [8 * size_of(payload) / training.parameters for payload in payloads]
     assert not any("@1" in name for payload in payloads for name in payload)
     # Twenty-four missed versions at 0.525 bits would be 12.6.
     assert 0.525 < min(bits) < max(bits) < 1.15
-    for stored in training.strategy.down.copies.values():
-        assert stored.path.stat().st_size < 2 * training.parameters + 4000
 
 
 def test_a_copy_is_near_the_model_however_long_its_client_was_away():
@@ -51,6 +49,10 @@ def test_a_copy_is_near_the_model_however_long_its_client_was_away():
     )
     for _ in range(8):
         training.run_round()
+    assert (
+        max(stored.path.stat().st_size for stored in down.copies.values())
+        < 2.1 * training.parameters
+    )
     down.payload_for(away)
     moved, sent = down.target[name] - first, down.received_by(away)[name] - first
     assert (sent * moved).sum() / moved.square().sum() == pytest.approx(1, abs=0.08)

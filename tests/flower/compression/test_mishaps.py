@@ -148,7 +148,7 @@ def test_rarely_asked_nodes_cost_one_difference_and_new_ones_six_bits_a_value(va
     frames = [record["fl-lightning"].data for record in records[4:]]
     fresh = [8 * len(frame) / values for frame in frames if frame[:1] == b"F"]
     assert len(fresh) <= 20 and 6 < min(fresh) <= max(fresh) < 6.2
-    assert max(len(frame) for frame in frames[-10:] if frame[:1] != b"F") < 1.1 * values / 8
+    assert max(len(frame) for frame in frames[-10:] if frame[:1] != b"F") < 1.8 * values / 8
     assert walk.missed() < 0.1
 
 

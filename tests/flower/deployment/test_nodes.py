@@ -107,7 +107,9 @@ def test_a_node_that_restarts_is_sent_what_it_lost_and_all_of_that_is_counted(me
     grid = Nodes(job, mishap=once(1, 3, restart))
     rows, expected = grid.serve(), small_run(job)
     assert sum(int(row["downlink_bytes"]) for row in rows) == grid.sent > expected.downlink_bytes
-    assert int(rows[3]["downlink_bytes"]) < 1.1 * expected.metrics[3]["downlink_bytes"]
+    # Under Thrift the node goes on with differences of its own, which may have more bits.
+    most = 1.6 if method == "thrift" else 1.1
+    assert int(rows[3]["downlink_bytes"]) < most * expected.metrics[3]["downlink_bytes"]
     if method in ("fedavg", "signsgd"):  # whose clients remember nothing that cannot be sent
         assert outcome("run")[1] == outcome(expected.folder)[1]
 
