@@ -129,7 +129,7 @@ class CatchUpDownlink(Downlink):
         sent = format_.codec.at_rate(own.scale).send(repairs.blanked(change), None, context)
         parts |= sent.payload | repairs.parts
         copy = self._copy_of(self.version, format_.next_weights(base, sent.decoded, parts), target)
-        self._noise.note(copy.error, target)
+        self._noise.note(copy.error)
         self._offer(client, copy)
         return parts
 
@@ -194,8 +194,8 @@ class CatchUpDownlink(Downlink):
         else:
             super().publish(weights, change, round_, scale)
             replica = next(iter(self.lanes.values())).replica
-            self._noise.note(self._copy_of(self.version, replica, weights).error, weights)
-        self._noise.end_version()
+            self._noise.note(self._copy_of(self.version, replica, weights).error)
+        self._noise.end_version(without_statistics(weights, self.format.spec), self._origin)
 
     def best_model(self, moving: Iterable[str]) -> Arrays:
         """The errors of clients' own copies are independent, and so leave little in the target."""

@@ -72,8 +72,9 @@ def test_flowers_own_loop_trains_from_the_arrays_that_it_is_given():
     assert training.strategy.down.version == 1  # the first round only found clients stale
 
 
+@pytest.mark.parametrize("lr", [0.5, 1e-4], ids=["large steps", "small ones, as in fine-tuning"])
 @pytest.mark.parametrize(("bits", "warnings"), [(0.02, 1), (2, 0)])
-def test_a_run_that_the_noise_is_ruining_says_so_once(bits, warnings, caplog):
-    job = {"method.bits": bits, "model.widths": [32, 64], "train.lr": 0.5, "train.rounds": 8}
+def test_a_run_that_the_noise_is_ruining_says_so_once(bits, warnings, lr, caplog):
+    job = {"method.bits": bits, "model.widths": [32, 64], "train.lr": lr, "train.rounds": 6}
     finish(small_training(THRIFT | job))
     assert caplog.text.count("noise is ruining") == warnings
