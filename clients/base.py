@@ -15,6 +15,7 @@ from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.wire.state import ClientState
 
 S = TypeVar("S", bound=MethodSettings)
+DIVERGED = "training diverged to NaN or infinity; try a smaller train.lr"
 
 
 class Client(ABC, Generic[S]):
@@ -37,4 +38,4 @@ class Client(ABC, Generic[S]):
 def require_finite(tensors: Iterable[Tensor]) -> None:
     """Stop before a quantizer can turn NaN into codes that look valid."""
     if not all_finite(tensors):
-        raise FloatingPointError("training diverged to NaN or infinity; try a smaller train.lr")
+        raise FloatingPointError(DIVERGED)

@@ -29,18 +29,22 @@ class FedAvgClient(WholeModelClient[S]):
         self.down = build_downlink_format(config, self.spec)
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+        if (replica := self.receive(payload, shard, state)) is None:
+            return {"stale": payload["base"]}
+        reply = self.before_training(replica, shard) | self.train(replica.weights, round_, shard)
+        return reply | self.upload(replica, payload, round_, shard, state)
+
+    def receive(self, payload: Payload, shard: Shard, state: ClientState) -> Replica | None:
+        """Return the model that a payload leads to, or None if the client lacks its base."""
         replica = self.down.follow(
             payload,
             shard.client,
             self.tensors,
             lambda version: self._held(version, payload, shard, state),
         )
-        if replica is None:
-            return {"stale": payload["base"]}
-        if self.down.coded.shapes:
+        if replica and self.down.coded.shapes:
             state.spill_to_disk("model", replica._asdict())
-        reply = self.before_training(replica, shard) | self.train(replica.weights, round_, shard)
-        return reply | self._upload(replica, payload, round_, shard, state)
+        return replica
 
     def before_training(self, replica: Replica, shard: Shard) -> Payload:
         """Return any parts of the reply that describe the received model."""
@@ -62,7 +66,7 @@ class FedAvgClient(WholeModelClient[S]):
                 return Replica(0, first)
         return None
 
-    def _upload(
+    def upload(
         self, replica: Replica, payload: Payload, round_: int, shard: Shard, state: ClientState
     ) -> Payload:
         """A server that keeps codec state for this client names the ``turn`` that it is from.

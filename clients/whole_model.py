@@ -130,7 +130,11 @@ class LocalTraining:
                 raise RuntimeError(f"{name} was frozen, and so is never sent, but it has changed")
         if self.config.model.is_own:
             self._follow_the_model()
-        loss = torch.as_tensor(total, device=self.device) / max(1, count)
+        return self.opening(total, count, shard)
+
+    def opening(self, total_loss: Tensor | float, count: int, shard: Shard) -> Payload:
+        """Check the trained `tensors`, and return the count and the mean loss that open a reply."""
+        loss = torch.as_tensor(total_loss, device=self.device) / max(1, count)
         require_finite([loss, *self.tensors.values()])
         # A module's step may return no loss.
         told = {"loss": encode_number(float(loss))} if count else {"no-loss": b""}

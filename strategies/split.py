@@ -7,10 +7,11 @@ sends, and the base of `heterosfl`.
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
 from typing import Any, cast
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 from torch import Tensor, nn
@@ -21,15 +22,17 @@ from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.errors import RunError
 from fl_lightning.models.split import ENCODER, as_input, halves, output_shape, output_width
 from fl_lightning.models.tensors import Tensors, assign, copy_of, tensors_of, trained_names
+from fl_lightning.models.transfers import to_device, to_host
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.tasks.base import build_task
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.activations import Received, read_batch
+from fl_lightning.wire.activations import CutFormat, SentBatch
 from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.stopwatch import coding
 from fl_lightning.wire.traffic import Traffic
 
 from .averaging import WeightedMean
@@ -70,7 +73,8 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
         self.device = self.back.device
         self.group_of = Links(config).group_of
         self.width_of = [self.settings.width(group) or widest for group in self.group_of]
-        self.codec = at_width(self.settings.activation_bits, self.settings.entropy)
+        codec = at_width(self.settings.activation_bits, self.settings.entropy)
+        self.cut = CutFormat(self.objective, codec)
         front_codec = at_width(self.settings.front_width(), self.settings.entropy)
         self.fronts = Fronts(front_codec, trained_names(front))
         self.counts: dict[int, Tensor] = {}
@@ -91,15 +95,12 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
                     batches[client] = self._read(client, reply, batch_sizes[client][step])
                 else:
                     fronts[client] = reply
-            if batches:
-                loss += self._step(batches, round_, step)
-                examples += sum(len(batch.labels) for batch in batches.values())
-            generator = Draw(self.config.seed, "gradients", round_, step).for_torch(self.device)
-            payloads = {
-                client: {"gradients": self.codec.encode(cast(Tensor, batch.values.grad), generator)}
-                for client, batch in batches.items()
-            }
-            step += 1
+            if not batches:
+                break
+            total, gradients = self._step(batches, round_, step)
+            payloads = self._write(gradients, round_, step)
+            loss, step = loss + total, step + 1
+            examples += sum(len(batch.labels) for batch in batches.values())
         self.aggregate(round_, sorted(fronts.items()))
         return {"train_loss": loss / examples} if examples else {}
 
@@ -136,49 +137,70 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
     def scores(self, activations: Tensor, width: int) -> Tensor:
         return self.objective.scores(self.back(activations, width))
 
-    def _step(self, batches: Mapping[int, Received], round_: int, step: int) -> float:
-        """Step on the mean loss of the joined batch, and return the sum."""
+    def _step(
+        self, batches: Mapping[int, SentBatch], round_: int, step: int
+    ) -> tuple[float, dict[int, np.ndarray]]:
+        """Step on the joined batch's mean loss. Return the sum, and each client's gradients."""
+        order = sorted(batches, key=self.width_of.__getitem__)
+        ends = accumulate((len(batches[client].labels) for client in order), initial=0)
+        rows = dict(zip(order, starmap(slice, pairwise(ends)), strict=True))
+        activations, joined = self._joined(batches, rows)
         with Draw(self.config.seed, "dropout", round_, step).as_default(self.device):
-            losses = self.losses(self._joined(batches))
+            losses = self.losses(joined)
         self.back.step(losses.mean(), round_)
-        total = float(losses.detach().sum())  # only now does the host wait for the device
+        # Only now does the host wait for the device.
+        total, gradients = to_host([losses.detach().sum(), cast(Tensor, activations.grad)])
         if not math.isfinite(total):
             raise RunError(
                 f"the server's loss on the joined batch of clients {', '.join(map(str, batches))} "
                 "is NaN or infinite; try a smaller train.server_lr or train.lr"
             )
-        return total
+        values = gradients.numpy()
+        return float(total), {
+            client: batch.own_part(values[rows[client], ..., : self.width_of[client]])
+            for client, batch in batches.items()
+        }
 
-    def _joined(self, batches: Mapping[int, Received]) -> JoinedBatch:
-        parts, labels, class_counts, rows, count = [], [], [], {}, 0
-        for width in self.widths:
-            start = count
-            for client, batch in batches.items():
-                if self.width_of[client] == width:
-                    missing = self.widths[-1] - width
-                    parts.append(
-                        F.pad(batch.activations, (0, missing)) if missing else batch.activations
-                    )
-                    labels.append(batch.labels)
-                    class_counts.append(self.counts[client].expand(len(batch.labels), -1))
-                    count += len(batch.labels)
-            rows[width] = slice(start, count)
-        counts = torch.cat(class_counts).to(self.device)
-        return JoinedBatch(
-            as_input(torch.cat(parts)),
-            torch.cat(labels),
-            calibration_offsets(counts, self.settings.tau, self.settings.count_floor),
-            rows,
+    def _joined(
+        self, batches: Mapping[int, SentBatch], rows: Mapping[int, slice]
+    ) -> tuple[Tensor, JoinedBatch]:
+        """Join the batches on the host, and return them with the tensor that gets the gradient."""
+        sizes = {client: own.stop - own.start for client, own in rows.items()}
+        activations = torch.zeros(sum(sizes.values()), *self._area, self.widths[-1])
+        values, ends = activations.numpy(), dict.fromkeys(self.widths, 0)
+        for client, own in rows.items():
+            place = values[own, ..., : self.width_of[client]]
+            place[:] = batches[client].spread(place[0].size).reshape(place.shape)
+            ends[self.width_of[client]] = own.stop
+        labels = np.concatenate([batches[client].labels for client in rows])
+        labels = labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64)
+        counts = torch.stack([self.counts[client] for client in rows])
+        counts = counts.repeat_interleave(torch.tensor([*sizes.values()]), 0)
+        offsets = calibration_offsets(counts, self.settings.tau, self.settings.count_floor)
+        activations, targets, offsets = to_device(
+            [activations, torch.from_numpy(labels), offsets], self.device
         )
+        bounds = pairwise(accumulate(ends.values(), max, initial=0))
+        by_width = dict(zip(self.widths, starmap(slice, bounds), strict=True))
+        inputs = as_input(activations.requires_grad_())
+        return activations, JoinedBatch(inputs, targets, offsets, by_width)
 
-    def _read(self, client: int, reply: Payload, count: int) -> Received:
-        classes, shape = self._classes, (*self._area, self.width_of[client])
-        kept = self.settings.kept(self.group_of[client], math.prod(shape))
+    @coding()
+    def _read(self, client: int, reply: Payload, count: int) -> SentBatch:
+        classes, size = self._classes, math.prod(self._area) * self.width_of[client]
         with reading(client):
             if client not in self.counts:
                 data = part(reply, "counts") if classes else b""
                 self.counts[client] = decode_plain(data, [classes], "int32", TORCH).long()
-            return read_batch(reply, count, shape, self.objective, kept, self.codec, self.device)
+            kept = self.settings.kept(self.group_of[client], size)
+            return self.cut.read_batch(reply, count, size, kept)
+
+    @coding()
+    def _write(
+        self, gradients: Mapping[int, np.ndarray], round_: int, step: int
+    ) -> dict[int, Payload]:
+        generator = self.cut.generator(Draw(self.config.seed, "gradients", round_, step))
+        return {k: {"gradients": self.cut.write_values(g, generator)} for k, g in gradients.items()}
 
     def _batch_sizes(self, client: int) -> list[int]:
         count = self.settings.examples(self.group_of[client], self.roster.sizes[client])

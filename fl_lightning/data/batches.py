@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -72,16 +74,24 @@ class InOrder:
             yield as_batch(rows, self.normalise, replace(self.draw, step=start))
 
 
-def augment(images: Tensor, mirror: bool, generator: torch.Generator) -> Tensor:
-    """Shift each image by up to an eighth of its side, filling with black, and mirror half."""
+def _margin(images: Tensor) -> int:
+    return max(1, min(images.shape[1:3]) // 8)
+
+
+def draw_shifts(count: int, like: Tensor, mirror: bool, generator: torch.Generator) -> Tensor:
+    """Draw on the host how `augment` moves each image: its top, its left, and whether to mirror."""
+    corners = torch.randint(2 * _margin(like) + 1, (2, count), generator=generator)
+    mirrored = torch.rand(1, count, generator=generator) < (0.5 if mirror else 0)
+    return torch.cat([corners, mirrored])
+
+
+def augment(images: Tensor, shifts: Tensor) -> Tensor:
+    """Shift each image by up to an eighth of its side, filling with black, and mirror some."""
     count, height, width, _ = images.shape
-    device, margin = images.device, max(1, min(height, width) // 8)
-    top, left = torch.randint(2 * margin + 1, (2, count, 1), generator=generator, device=device)
+    device, margin, (top, left, mirrored) = images.device, _margin(images), shifts[..., None]
     rows = top + torch.arange(height, device=device)
     columns = left + torch.arange(width, device=device)
-    if mirror:
-        mirrored = torch.rand(count, 1, generator=generator, device=device) < 0.5
-        columns = torch.where(mirrored, columns.flip(1), columns)
+    columns = torch.where(mirrored > 0, columns.flip(1), columns)
     padded = F.pad(images, (0, 0, margin, margin, margin, margin))
     which = torch.arange(count, device=device)
     return padded[which[:, None, None], rows[:, :, None], columns[:, None, :]]
@@ -115,7 +125,7 @@ class Batches:
         self._count = len(shard) if count is None else count
         self.steps_an_epoch = math.ceil(self._count / shard.config.train.batch_size)
         self.sizes = shard.config.train.batch_sizes(self._count)
-        self._order: tuple[int, Tensor] | None = None
+        self._order: tuple[int, np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -126,19 +136,29 @@ class Batches:
     def steps_of(self, epoch: int) -> range:
         return range(len(self))[epoch * self.steps_an_epoch :][: self.steps_an_epoch]
 
-    def __getitem__(self, step: int) -> Batch:
-        shard, config = self._shard, self._shard.config
-        images, labels = shard.examples.inputs, shard.examples.labels
+    def rows(self, step: int) -> np.ndarray:
+        """Return which of the client's examples a step takes."""
+        shard, size = self._shard, self._shard.config.train.batch_size
         epoch, position = divmod(step, self.steps_an_epoch)
         if self._order is None or self._order[0] != epoch:
             order = shard.draw("order", self._round, epoch).for_numpy().permutation(len(shard))
-            self._order = epoch, torch.from_numpy(order[: self._count]).to(labels.device)
-        size = config.train.batch_size
-        rows = self._order[1][position * size : (position + 1) * size]
+            self._order = epoch, order[: self._count]
+        return self._order[1][position * size : (position + 1) * size]
+
+    def shifts(self, step: int) -> Tensor:
+        """Return a step's draws for `augment`."""
+        shard, count = self._shard, self.sizes[step]
+        generator = shard.draw("augment", self._round, step).for_torch()
+        mirror = shard.config.data.name not in _NOT_MIRRORED
+        return draw_shifts(count, cast(Tensor, shard.examples.inputs), mirror, generator)
+
+    def __getitem__(self, step: int) -> Batch:
+        shard = self._shard
+        images, labels = shard.examples.inputs, shard.examples.labels
+        rows = torch.from_numpy(self.rows(step)).to(labels.device, non_blocking=True)
         if isinstance(images, LazyDataset):
             return images[rows].read(labels[rows], shard.draw("augment", self._round, step))
         images = images.index_select(0, rows)
-        if config.data.augment:
-            generator = shard.draw("augment", self._round, step).for_torch(images.device)
-            images = augment(images, config.data.name not in _NOT_MIRRORED, generator)
+        if shard.config.data.augment:
+            images = augment(images, self.shifts(step).to(images.device, non_blocking=True))
         return shard.normalise(images), labels[rows]

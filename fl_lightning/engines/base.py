@@ -5,6 +5,7 @@ import itertools
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from flwr.app import Message
 
 from fl_lightning.codecs.payload import write_plain
+from fl_lightning.engines.batching import Batching
 from fl_lightning.engines.worker import Job
 from fl_lightning.models.tensors import Tensors
 from fl_lightning.tasks.base import Outcomes
@@ -74,11 +76,20 @@ class Engine(BaseGrid):
 
     def take(self, job: Job) -> None:
         """Start a job afresh, in the processes that are already running unless one was lost."""
-        self.job = job
-        self._worker_of = pin(job.federation.sizes, self.workers)
+        self.job = job = replace(job, batching=self._plan_batching(job))
+        sizes = job.federation.sizes
+        teams = job.batching.teams or [(client,) for client in range(len(sizes))]
+        workers = pin([sum(sizes[client] for client in team) for team in teams], self.workers)
+        self._worker_of = [0] * len(sizes)
+        for team, worker in zip(teams, workers, strict=True):
+            for client in team:
+                self._worker_of[client] = worker
         self._node_ids = [FIRST_NODE_ID + client for client in range(len(self._worker_of))]
         self._messages_a_call = min(CALL_MESSAGES, max(1, CALL_BYTES // job.model_bytes))
         self._build_workers()
+
+    @abstractmethod
+    def _plan_batching(self, job: Job) -> Batching: ...
 
     @abstractmethod
     def _build_workers(self) -> None: ...
@@ -104,20 +115,19 @@ class Engine(BaseGrid):
 
     def stream(self, messages: Iterable[Message]) -> Iterator[Message]:
         """Deliver the messages, and yield each reply in their order as soon as it is there."""
-        queues: list[deque[Message]] = [deque() for _ in range(self.workers)]
+        own: list[list[Message]] = [[] for _ in range(self.workers)]
         order = []
         for message in messages:
             set_message_id(message, str(next(self._message_ids)))
             order.append(self._worker_of[message.metadata.dst_node_id - FIRST_NODE_ID])
-            queues[order[-1]].append(message)
+            own[order[-1]].append(message)
+        queues = [deque(self._in_calls(each)) for each in own]
         calls: list[deque[Pending]] = [deque() for _ in queues]
         replies: list[deque[Message]] = [deque() for _ in queues]
 
         def call_ahead(worker: int) -> None:
-            queue = queues[worker]
-            while queue and len(calls[worker]) < CALLS_AHEAD:
-                batch = [queue.popleft() for _ in range(min(len(queue), self._messages_a_call))]
-                calls[worker].append(self._call(worker, "handle", batch))
+            while queues[worker] and len(calls[worker]) < CALLS_AHEAD:
+                calls[worker].append(self._call(worker, "handle", queues[worker].popleft()))
 
         for worker in range(self.workers):
             call_ahead(worker)
@@ -126,6 +136,16 @@ class Engine(BaseGrid):
                 replies[worker].extend(calls[worker].popleft()())
                 call_ahead(worker)
             yield replies[worker].popleft()
+
+    def _in_calls(self, messages: Sequence[Message]) -> Iterator[list[Message]]:
+        """Cut one worker's messages into those of each call."""
+        lengths: Iterable[int] = itertools.repeat(self._messages_a_call)
+        if self.job.batching.teams:
+            lengths = self.job.batching.calls(
+                [m.metadata.dst_node_id - FIRST_NODE_ID for m in messages]
+            )
+        waiting = iter(messages)
+        return itertools.takewhile(len, (list(itertools.islice(waiting, n)) for n in lengths))
 
     def evaluate(
         self, weights: Tensors, split: str = "test", metrics: Collection[str] = ()

@@ -12,6 +12,7 @@ from typing import Any
 import fl_lightning
 from fl_lightning.engines.actor import Actor
 from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, Engine, Pending
+from fl_lightning.engines.batching import Batching, plan_batching
 from fl_lightning.engines.placement import Placement, place_workers, this_machine
 from fl_lightning.engines.ray_pool import ActorPool
 from fl_lightning.engines.ray_session import cluster_ray, free_nodes, local_ray, uses_cluster
@@ -64,6 +65,9 @@ class RayEngine(Engine):
         """Drop the clients' state and its files, and keep the actors for another job."""
         if not self._lost:
             self._call_all("forget")
+
+    def _plan_batching(self, job: Job) -> Batching:
+        return plan_batching(job.config, job.federation, on_gpu=self._placement.gpus_each > 0)
 
     def _build_workers(self) -> None:
         if self._lost:

@@ -18,10 +18,12 @@ from urllib.parse import urlsplit
 import psutil
 
 from fl_lightning.engines import ray_private, watchdog
-from fl_lightning.engines.placement import Machine
+from fl_lightning.engines.placement import Machine, place_workers, this_machine
 from fl_lightning.errors import InputError
 from fl_lightning.offline import confine_ray, ray_is_confined
+from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import EngineSettings
+from fl_lightning.settings.split import SplitSettings
 from fl_lightning.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,20 @@ def _is_running() -> bool:
 def uses_cluster(settings: EngineSettings) -> bool:
     """A Ray that the caller started counts as a cluster: we neither size it nor stop it."""
     return settings.name == "ray" and (settings.address != "local" or _is_running())
+
+
+def uses_ray(config: Config) -> bool:
+    """Return whether a job's clients run on Ray's actors, and not in the command's own process.
+
+    A split server and a lone worker on its GPU would only take turns, each with a CUDA context of
+    its own, and pay for a call between processes at every step.
+    """
+    if config.engine.name != "ray":
+        return False
+    if not isinstance(config.method, SplitSettings) or uses_cluster(config.engine):
+        return True
+    placement = place_workers(config, [this_machine(config)], shared=False)
+    return len(placement.nodes) > 1 or not placement.gpus_each
 
 
 @contextmanager

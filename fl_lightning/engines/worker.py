@@ -12,16 +12,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message, MessageType, RecordDict
 
 from fl_lightning.codecs.payload import Payload, read_plain
 from fl_lightning.data.batches import InOrder, Normalise, Shard, as_batch
 from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import predict
+from fl_lightning.engines.batching import BATCHED_CLIENTS, Batching
 from fl_lightning.engines.node import Node, client_app
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, meta_model, model_bytes, place
-from fl_lightning.models.devices import clients_device, device_name, own_device
+from fl_lightning.models.devices import CPU, clients_device, device_name, own_device
 from fl_lightning.models.lightning_setup import logged_in_test
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.plugins.loading import import_object
@@ -29,6 +30,7 @@ from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.base import build_task
 from fl_lightning.wire.flower_private import FIRST_NODE_ID, RUN_ID
+from fl_lightning.wire.messages import from_record
 from fl_lightning.wire.state import ClientState
 
 
@@ -44,6 +46,8 @@ class Job:
     """Where it then goes. By default, the temporary folder of each worker's machine."""
     attempts: tuple[str, ...] = field(default_factory=lambda: (secrets.token_hex(8),))
     """A name for each set of workers' files, since one that was given up on may still write."""
+    batching: Batching = field(default_factory=Batching)
+    """The engine works it out, since it knows whether its workers have GPUs."""
 
     @cached_property
     def model_bytes(self) -> int:
@@ -70,21 +74,34 @@ class Worker:
         self._normalise = Normalise(task, self._device, row_major=config.model.is_own)
         self._held_out = {name: e.to(self._device) for name, e in job.federation.held_out.items()}
 
-        method = import_object(config.row.client)(config, self._model, self._device)
+        teams = job.batching.teams
+        client_class = import_object(
+            BATCHED_CLIENTS[config.row.client] if teams else config.row.client
+        )
+        self._method = method = client_class(config, self._model, self._device)
         self._nodes: dict[int, Node] = {}
         self._contexts: dict[int, Context] = {}
         for client in clients:
-            share = job.federation.share(client).to(self._device)
+            share = job.federation.share(client).to(CPU if teams else self._device)
             shard = Shard(config, task, client, share, self._normalise)
             self._nodes[client] = Node(method, shard, ClientState())
             node_id = FIRST_NODE_ID + client
             self._contexts[node_id] = Context(RUN_ID, node_id, {}, RecordDict(), {})
+        if teams:
+            own = (team for team in teams if team[0] in self._nodes)
+            method.form_teams([[self._nodes[client].shard for client in team] for team in own])
         self.forget()
         self._app = client_app(
             lambda _, context: nullcontext(self._nodes[context.node_id - FIRST_NODE_ID])
         )
 
     def handle(self, messages: Sequence[Message]) -> list[Message]:
+        if self._job.batching.teams and messages[0].metadata.message_type == MessageType.TRAIN:
+            nodes = (self._nodes[m.metadata.dst_node_id - FIRST_NODE_ID] for m in messages)
+            self._method.expect(
+                (from_record(message.content), node.shard, node.state)
+                for message, node in zip(messages, nodes, strict=True)
+            )
         return [self._answer(message) for message in messages]
 
     def _answer(self, message: Message) -> Message:

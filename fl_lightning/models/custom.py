@@ -69,6 +69,12 @@ def _wake(layer: Any, inputs: object, output: object) -> None:
     layer.training = layer.was_training
 
 
+def has_users_hooks(layer: nn.Module) -> bool:
+    forward = {*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()}
+    backward = layer._backward_pre_hooks or layer._backward_hooks
+    return bool(backward or forward - {_rest_on_a_lone_value, _wake})
+
+
 def lightning_package(model: nn.Module, step: str = "training_step") -> str | None:
     """Name the Lightning whose Trainer suits a model, if it has that step of its own."""
     for cls in type(model).__mro__:

@@ -1,10 +1,11 @@
 """Choosing the device that a process computes on, and making a GPU's results repeat."""
 
 import logging
+import math
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -47,6 +48,17 @@ def _has_kernels_for(major: int, minor: int) -> bool:
 def usable_gpus(settings: EngineSettings) -> int:
     """Return how many of this machine's GPUs a job may use."""
     return 0 if settings.device == "cpu" or gpu_problem() else torch.cuda.device_count()
+
+
+def gpu_memory_bytes(settings: EngineSettings) -> float:
+    """Return the size of the smallest usable GPU, or infinity if there is none or it will not say.
+
+    Asking what is free would take a CUDA context on each.
+    """
+    with suppress(Exception):
+        gpus = map(torch.cuda.get_device_properties, range(usable_gpus(settings)))
+        return float(min(gpu.total_memory for gpu in gpus))
+    return math.inf
 
 
 def check_gpus(settings: EngineSettings) -> None:

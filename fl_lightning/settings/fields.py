@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
 
 from fl_lightning.plugins.references import is_reference
 
@@ -135,6 +135,18 @@ def one_of(*names: str, **synonyms: str) -> BeforeValidator:
         if name := match_name(value, [*names, *synonyms]):
             return synonyms.get(name, name)
         raise ValueError(f"must be one of {', '.join(names)}")
+
+    return BeforeValidator(check)
+
+
+def switch_or_auto() -> BeforeValidator:
+    """True or false, in any spelling that other switches take, or else "auto"."""
+
+    def check(value: Any) -> bool | str:
+        try:
+            return match_name(value, ["auto"]) or TypeAdapter(bool).validate_python(value)
+        except ValidationError:
+            raise ValueError('must be true, false or "auto"') from None
 
     return BeforeValidator(check)
 

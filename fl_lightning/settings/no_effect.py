@@ -148,6 +148,11 @@ ON_OUR_ENGINES = (
 ON_FLOWERS_RUNTIME = (
     *_JOB_RULES,
     Rule(_RAY_KEYS, lambda _: True, "Flower places the clients; it needs `fl-lightning run`"),
+    Rule(
+        ("engine.batch_clients",),
+        lambda job: job.engine.batch_clients is True,
+        "each of Flower's nodes holds one client; it needs `fl-lightning run`",
+    ),
 )
 
 

@@ -20,6 +20,7 @@ from fl_lightning.settings.fields import (
     one_of,
     ray_address,
     real,
+    switch_or_auto,
     whole,
 )
 
@@ -285,6 +286,8 @@ class EngineSettings(Section):
     """`ray` only: a worker's share of a GPU, up to 1. `auto` shares out every visible GPU."""
     address: Annotated[str, ray_address()] = "local"
     """`ray` only: `local` starts a private Ray; `host:port` or `auto` joins a running cluster."""
+    batch_clients: Annotated[bool | Literal["auto"], switch_or_auto()] = "auto"
+    """Train many clients as one computation: `true`, `false`, or `auto` to do so on a GPU."""
 
     @field_validator("device", mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """Checking runs against their data and this machine, and deciding how many go at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from fl_lightning.engines.placement import local_workers, this_machine
 from fl_lightning.engines.ray_session import uses_cluster
 from fl_lightning.errors import InputError
 from fl_lightning.machine import available_memory
-from fl_lightning.models.devices import clients_device
+from fl_lightning.models.devices import clients_device, gpu_memory_bytes
 from fl_lightning.models.inspection import check_model
 from fl_lightning.models.probing import federation_for
 from fl_lightning.runs.folder import RunFolder
@@ -20,6 +21,8 @@ from fl_lightning.sweeps.plan import Planned
 from fl_lightning.training.footprint import PROCESS_BYTES, require_room
 
 _ASKS_FOR_RAY = {"name", "workers", "gpus_per_worker", "address"}
+_GPU_FILL = 0.7
+"""The share of a GPU's memory that the runs' estimates may add up to."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class Checked:
     run: Planned
     """With the engine that it will run on."""
     data_fingerprint: str
-    memory: int
+    memory: int = 0
+    gpu_memory: int = 0
 
 
 def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Checked]:
@@ -56,20 +60,21 @@ def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Chec
                 is_done = state_of(out / run.name, run, fingerprint) == State.FINISHED
                 if not is_done and check_model(run.config, federation).has_own_optimizer:
                     with_own_optimizer.add(run.config.model.name)
-                memory = 0 if is_done else _memory(run.config, federation, out / run.name)
-                yield Checked(run, fingerprint, memory)
+                needs = () if is_done else _memories(run.config, federation, out / run.name)
+                yield Checked(run, fingerprint, *needs)
         except InputError as error:
             raise InputError(f"{error} (run: {run.name})") from None
     warn_of_no_effect([run.config for run in runs], [own_optimizer_rule(with_own_optimizer)])
 
 
-def _memory(config: Config, federation: Federation, path: Path) -> int:
+def _memories(config: Config, federation: Federation, path: Path) -> tuple[int, int]:
+    """Return what a run takes of the host's memory, and of a GPU's."""
     if config.engine.name == "local":
         clients_device(config.engine)
     elif not uses_cluster(config.engine):
         local_workers(config)
     footprint = require_room(config, federation, RunFolder(path))
-    return footprint.memory + PROCESS_BYTES + 2 * federation.nbytes
+    return footprint.memory + PROCESS_BYTES + 2 * federation.nbytes, footprint.gpu_memory
 
 
 def _places(config: Config) -> int:
@@ -78,9 +83,22 @@ def _places(config: Config) -> int:
 
 
 def runs_at_a_time(runs: Sequence[Checked]) -> int:
-    """Return a run for each GPU or core, as far as memory allows."""
+    """Return a run for each core, or at least for each GPU, as far as their memory allows.
+
+    One process seldom keeps a GPU busy, since the GPU waits while Python prepares each step.
+    """
+
+    def places(each: Checked) -> int:
+        config = each.run.config
+        machine = this_machine(config)
+        room = _GPU_FILL * gpu_memory_bytes(config.engine) / max(1, each.gpu_memory)
+        if not (machine.gpus and math.isfinite(room)):
+            return _places(config)
+        on_each = min(room, machine.cpus // config.engine.threads // machine.gpus)
+        return int(machine.gpus) * max(1, int(on_each))
+
     fitting = available_memory() // max(1, *(each.memory for each in runs))
-    return max(1, min(fitting, *(_places(each.run.config) for each in runs)))
+    return max(1, min(fitting, *map(places, runs)))
 
 
 def gpu_count(runs: Sequence[Checked]) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fl_lightning.engines.base import Engine
 from fl_lightning.engines.ray_actors import RayEngine
+from fl_lightning.engines.ray_session import uses_ray
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import RunError, WorkerLostError
 from fl_lightning.plugins.fingerprints import code_fingerprints
@@ -30,7 +31,7 @@ class KeptRay:
 
     @contextmanager
     def open(self, job: Job) -> Iterator[Engine]:
-        if job.config.engine.name != "ray":
+        if not uses_ray(job.config):
             with open_engine(job) as engine:
                 yield engine
             return

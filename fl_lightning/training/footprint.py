@@ -1,5 +1,7 @@
 """Estimating a job's memory and disk, so that one that cannot fit is refused before it trains."""
 
+import logging
+import math
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,18 +15,23 @@ from fl_lightning.data.batches import Normalise, as_batch
 from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import output_of
 from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, test_batch_size
+from fl_lightning.engines.batching import plan_batching
 from fl_lightning.engines.placement import local_workers, this_machine
-from fl_lightning.engines.ray_session import uses_cluster
+from fl_lightning.engines.ray_session import uses_cluster, uses_ray
 from fl_lightning.errors import InputError
 from fl_lightning.machine import available_memory
 from fl_lightning.models.build import meta_model, model_bytes
+from fl_lightning.models.devices import gpu_memory_bytes
 from fl_lightning.models.split import halves
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.fields import as_text
 from fl_lightning.settings.pipeline import CODECS
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.units import format_bytes
+
+log = logging.getLogger(__name__)
 
 MAX_STATE_IN_MEMORY_BYTES = 256_000_000
 """Clients' state goes to disk between rounds when there is more of it than this."""
@@ -34,6 +41,13 @@ PROCESS_BYTES = 500_000_000  # Python with torch and Lightning loaded
 _RAY_BYTES = 300_000_000
 _MODELS_IN_A_WORKER = 10  # weights, gradients, momentum, frozen and virtual bits, payloads
 _MODELS_IN_THE_SERVER = 10  # weights, float64 sums, a decoded reply, payloads, a checkpoint
+_MODELS_IN_A_TEAM = 4  # for each further member: weights, gradients, momentum, a regrouped copy
+
+# These have not been compared with a real GPU.
+_CUDA_BYTES = 700_000_000  # a process's context, with cuDNN's kernels and workspace
+_MODELS_ON_A_GPU = 6  # weights, gradients, the optimizer's state or virtual bits, a change
+_GPU_MARGIN = 2
+"""So a job is refused only if its estimate is that many times the GPU's memory."""
 
 Change = dict[str, Any]
 
@@ -46,6 +60,8 @@ class Footprint:
     disk: int
     checkpoint: int
     spills_to_disk: bool
+    gpu_memory: int = 0
+    """On the fullest of this machine's GPUs."""
 
 
 def estimate(config: Config, federation: Federation) -> Footprint:
@@ -61,14 +77,20 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     on_disk = state > MAX_STATE_IN_MEMORY_BYTES
 
     batch = min(config.train.batch_size, max(federation.sizes))
+    gpus, is_local = int(this_machine(config).gpus), not uses_ray(config)
+    is_split = isinstance(config.method, SplitSettings)
+    teams = () if is_split else plan_batching(config, federation, on_gpu=gpus > 0).teams
+    together = math.ceil(max(map(len, teams)) * config.clients_per_round / clients) if teams else 1
     # A test pass keeps no graph, so it holds only a few layers' outputs at a time.
-    examples = max(batch, test_batch_size(federation.task) // 4)
-    example = 0 if this_machine(config).gpus else _activation_bytes(layers, federation)
+    examples = max(batch * together, test_batch_size(federation.task) // 4)
+    example = _activation_bytes(layers, federation)
+    training = examples * example + (together - 1) * _MODELS_IN_A_TEAM * model
+    back = 0
     coding = (
         max(config.method.coding_models(), 6 if config.uplink or config.downlink else 0) * model
     )
     worker = _MODELS_IN_A_WORKER * model + coding
-    worker += examples * example + frozen
+    worker += frozen + (0 if gpus else training)
     server = (server + config.method.server_models(clients)) * model
     memory = _MODELS_IN_THE_SERVER * model + coding + 2 * server + (0 if on_disk else state)
     if isinstance(config.method, SplitSettings):
@@ -76,9 +98,15 @@ def estimate(config: Config, federation: Federation) -> Footprint:
         # Each client holds a front, its gradient and momentum, and all batches are live at once.
         fronts = clients * sum(parameter.nbytes for parameter in front.parameters())
         state += 2 * fronts + model
-        memory += 3 * fronts
-        memory += batch * config.clients_per_round * max(1, len(config.method.widths())) * example
-    if config.engine.name == "local":
+        back = batch * config.clients_per_round * max(1, len(config.method.widths())) * example
+        memory += 3 * fronts + (0 if gpus else back)
+        back += 3 * (fronts + model)
+    gpu_memory = 0
+    if gpus and not uses_cluster(config.engine):
+        sharing = 1 if is_local else math.ceil(local_workers(config) / gpus)
+        gpu_memory = sharing * (_CUDA_BYTES + _MODELS_ON_A_GPU * model + frozen + training)
+        gpu_memory += back + (_CUDA_BYTES if back and not is_local else 0) + federation.nbytes
+    if is_local:
         memory += worker + PROCESS_BYTES // 2
     elif not uses_cluster(config.engine):  # a cluster's nodes are not ours to measure
         workers = local_workers(config)
@@ -97,7 +125,7 @@ def estimate(config: Config, federation: Federation) -> Footprint:
         + model
         + (state if on_disk and not uses_cluster(config.engine) else 0)
     )
-    return Footprint(int(memory), int(disk), int(checkpoint), on_disk)
+    return Footprint(int(memory), int(disk), int(checkpoint), on_disk, int(gpu_memory))
 
 
 def _pipeline_models(config: Config) -> tuple[float, float]:
@@ -149,9 +177,11 @@ def require_room(config: Config, federation: Federation, folder: RunFolder) -> F
     replaced = (path for path in folder.path.glob("checkpoint/*") if path.suffix != ".damaged")
     disk += sum(path.stat().st_size for path in replaced)
 
+    gpu = gpu_memory_bytes(config.engine)
+
     def fits(change: Change) -> bool:
         footprint = estimate(_changed(config, change), federation)
-        return footprint.memory <= memory and footprint.disk <= disk
+        return footprint.memory <= memory and footprint.disk <= disk and footprint.gpu_memory <= gpu
 
     footprint = estimate(config, federation)
     shortages = [
@@ -162,6 +192,10 @@ def require_room(config: Config, federation: Federation, folder: RunFolder) -> F
         )
         if needed > free
     ]
+    is_refused = bool(shortages) or footprint.gpu_memory > _GPU_MARGIN * gpu
+    if footprint.gpu_memory > gpu:
+        needed, size = format_bytes(footprint.gpu_memory), format_bytes(int(gpu))
+        shortages.append(f"about {needed} of GPU memory, but the GPU has {size}")
     if not shortages:
         return footprint
 
@@ -170,9 +204,13 @@ def require_room(config: Config, federation: Federation, folder: RunFolder) -> F
     together = {key: value for ladder in ladders if ladder for key, value in ladder[-1].items()}
     if not remedies and fits(together):
         remedies = [together]
-    spelled = [" ".join(f"{key}={value}" for key, value in r.items()) for r in remedies]
+    spelled = [" ".join(f"{key}={as_text(value)}" for key, value in r.items()) for r in remedies]
     advice = "it would fit with " + ", or ".join(spelled) if spelled else _LAST_RESORT
-    raise InputError(f"this job needs {', and '.join(shortages)}; {advice}")
+    problem = f"this job needs {', and '.join(shortages)}; {advice}"
+    if is_refused:
+        raise InputError(problem)
+    log.warning("%s", problem)
+    return footprint
 
 
 _LAST_RESORT = "choose a smaller model.name or fewer data.clients, or make room"
@@ -187,6 +225,8 @@ def _ladders(config: Config) -> Iterator[list[Change]]:
     if config.engine.name == "ray" and not uses_cluster(config.engine):
         fewer = [{"engine.workers": count} for count in _halves(local_workers(config))]
         yield [*fewer, {"engine.name": "local"}]
+    if config.engine.batch_clients and not isinstance(config.method, SplitSettings):
+        yield [{"engine.batch_clients": False}]
     yield [{"train.batch_size": size} for size in _halves(config.train.batch_size)]
 
 

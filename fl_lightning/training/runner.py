@@ -9,7 +9,7 @@ import torch
 from fl_lightning.engines.base import Engine
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.ray_actors import RayEngine
-from fl_lightning.engines.ray_session import uses_cluster
+from fl_lightning.engines.ray_session import uses_cluster, uses_ray
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError, RunError, WorkerLostError
 from fl_lightning.machine import keep_freed_memory
@@ -41,7 +41,7 @@ Opener = Callable[[Job], AbstractContextManager[Engine]]
 
 
 def open_engine(job: Job) -> Engine:
-    return RayEngine(job) if job.config.engine.name == "ray" else LocalEngine(job)
+    return RayEngine(job) if uses_ray(job.config) else LocalEngine(job)
 
 
 def train(
@@ -109,6 +109,8 @@ class _Run:
         self.engine, self.folder, self.observer = engine, folder, observer
         self.checkpoints, self.loggers = checkpoints, loggers
         engine.time_limit = engine.job.config.train.time_limit(0)
+        if obstacle := engine.job.batching.obstacle:
+            log.warning("the clients train one at a time, because %s", obstacle)
         self.training = Training(engine)
         folder.require_same_model(self.training.model_fingerprint)
         checkpoints.restore(self.training)

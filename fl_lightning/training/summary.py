@@ -44,6 +44,7 @@ def inexact_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
         hardware, versions = summary["hardware"], summary["versions"]
         return {
             "engine.threads": summary["config"]["engine"]["threads"],
+            "the batching of clients": "on" if hardware.get("batched") else "off",
             "the device": ", ".join(hardware["devices"]),
             "the server's device": hardware["server_device"],
             "the CPU": f"{hardware['cpu']} ({hardware['instructions']})",
@@ -113,4 +114,5 @@ def _hardware(training: Training) -> dict[str, Any]:
         "devices": training.devices,
         "server_device": device_name(training.strategy.device),
         "workers": training.engine.workers,
+        "batched": bool(training.engine.job.batching.teams),
     }

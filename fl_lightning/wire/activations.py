@@ -1,22 +1,25 @@
 """What crosses the cut in one step: a batch's activations and labels up, their gradients down.
 
 Activations travel channels last. With top-k, only the largest of each example do, and
-their positions are packed at the width that an example's size needs.
+their positions are packed at the width that an example's size needs. All coding is on the host, so
+that one copy to or from a device can serve many clients.
 """
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fl_lightning.codecs.base import ArrayCodec
-from fl_lightning.codecs.packing import pack, position_bits
+from fl_lightning.codecs.floats import Float32
+from fl_lightning.codecs.packing import pack, position_bits, unpack
 from fl_lightning.codecs.payload import Payload, WireError, expect_length, part
-from fl_lightning.codecs.torch_backend import TorchBackend, unpack
+from fl_lightning.seeding import Draw
 from fl_lightning.tasks.base import Task
-from fl_lightning.wire.stopwatch import coding
 
 
 def label_shape(task: Task) -> tuple[int, ...]:
@@ -32,58 +35,72 @@ def label_bytes(task: Task) -> int:
     return math.prod(label_shape(task)) * task.target_dtype.itemsize
 
 
-@dataclass(frozen=True)
-class Received:
-    """One client's batch at the server."""
-
-    values: Tensor
-    """What was sent, and so what a gradient is returned for."""
-    activations: Tensor
-    """Computed from `values`, in the shape in which they were sent."""
-    labels: Tensor
-
-
-@coding()
-def write_batch(
-    activations: Tensor,
-    labels: Tensor,
-    task: Task,
-    kept: int | None,
-    codec: ArrayCodec,
-    generator: torch.Generator,
-) -> tuple[Tensor, Payload]:
-    """Return the values that are sent, still in the client's graph, and the payload."""
+def select(activations: Tensor, kept: int | None) -> list[Tensor]:
+    """Return a row of values to send for each example, and with top-k a row of their positions."""
     values = activations.flatten(1)
-    payload = {"labels": labels.cpu().numpy().astype(task.target_dtype).tobytes()}
-    if kept is not None:
-        positions = values.detach().abs().topk(kept, sorted=False).indices
-        payload["positions"] = pack(positions, position_bits(values.shape[1]))
-        values = values.gather(1, positions)
-    return values, payload | {"activations": codec.encode(values.detach(), generator)}
+    if kept is None:
+        return [values]
+    positions = values.detach().abs().topk(kept, sorted=False).indices
+    return [values.gather(1, positions), positions]
 
 
-@coding()
-def read_batch(
-    payload: Payload,
-    count: int,
-    shape: tuple[int, ...],
-    task: Task,
-    kept: int | None,
-    codec: ArrayCodec,
-    device: torch.device,
-) -> Received:
-    size, data = math.prod(shape), part(payload, "labels")
-    expect_length(data, count * label_bytes(task), f"{count} labels")
-    labels = np.frombuffer(data, task.target_dtype).reshape(count, *label_shape(task))
-    labels = labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64)
-    if labels.dtype.kind != "f" and labels.max() >= max(2, task.spec.outputs):
-        raise WireError("the labels are damaged")
-    values = codec.decode(part(payload, "activations"), (count, kept or size), TorchBackend(device))
-    dense = values.requires_grad_()
-    if kept is not None:
+class SentBatch(NamedTuple):
+    labels: np.ndarray
+    values: np.ndarray
+    positions: np.ndarray | None = None
+
+    def spread(self, size: int) -> np.ndarray:
+        """Return all `size` activations of each example, with zeros for those not sent."""
+        if self.positions is None:
+            return self.values
+        dense = np.zeros((len(self.values), size), np.float32)
+        np.put_along_axis(dense, self.positions, self.values, 1)
+        return dense
+
+    def own_part(self, gradients: np.ndarray) -> np.ndarray:
+        """Return the gradients of the values that were sent."""
+        if self.positions is None:
+            return gradients
+        return np.take_along_axis(gradients.reshape(len(gradients), -1), self.positions, 1)
+
+
+@dataclass(frozen=True)
+class CutFormat:
+    """All that the server and the clients must agree on to read a step's messages."""
+
+    task: Task
+    codec: ArrayCodec
+
+    @cached_property
+    def _labels(self) -> tuple[np.dtype, tuple[int, ...]]:
+        return self.task.target_dtype, label_shape(self.task)
+
+    def generator(self, draw: Draw) -> torch.Generator | None:
+        """Return the generator that `write_values` takes. Float32 needs none."""
+        return None if isinstance(self.codec, Float32) else draw.for_torch()
+
+    def write_values(self, values: np.ndarray, generator: torch.Generator | None) -> bytes:
+        if generator is None:
+            return values.tobytes()
+        return self.codec.encode(torch.from_numpy(values), generator)
+
+    def write_batch(self, batch: SentBatch, size: int, draw: Draw) -> Payload:
+        """`size` is the number of an example's activations, sent or not."""
+        payload = {"labels": batch.labels.astype(self._labels[0]).tobytes()}
+        if batch.positions is not None:
+            payload["positions"] = pack(batch.positions, position_bits(size))
+        return payload | {"activations": self.write_values(batch.values, self.generator(draw))}
+
+    def read_batch(self, payload: Payload, count: int, size: int, kept: int | None) -> SentBatch:
+        (dtype, shape), data = self._labels, part(payload, "labels")
+        expect_length(data, count * math.prod(shape) * dtype.itemsize, f"{count} labels")
+        labels = np.frombuffer(data, dtype).reshape(count, *shape)
+        if dtype.kind != "f" and labels.max() >= max(2, self.task.spec.outputs):
+            raise WireError("the labels are damaged")
+        values = self.codec.decode(part(payload, "activations"), (count, kept or size))
+        if kept is None:
+            return SentBatch(labels, values)
         positions = unpack(part(payload, "positions"), count * kept, position_bits(size))
-        if int(positions.max()) >= size:
+        if positions.max() >= size:
             raise WireError("the positions are damaged")
-        places = positions.to(device, torch.int64).view(count, kept)
-        dense = values.new_zeros(count, size).scatter(1, places, values)
-    return Received(values, dense.view(count, *shape), torch.from_numpy(labels).to(device))
+        return SentBatch(labels, values, positions.reshape(count, kept))

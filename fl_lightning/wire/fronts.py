@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_lightning.codecs.backend import backend_of
 from fl_lightning.codecs.base import ArrayCodec
 from fl_lightning.codecs.floats import Float32
 from fl_lightning.codecs.payload import Payload, part, read_plain, write_plain
+from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.models.tensors import Tensors
 from fl_lightning.wire.stopwatch import coding
 
@@ -39,16 +39,16 @@ class Fronts:
         payload = write_plain(front, [name for name in front if name not in self.coded])
         for name in self.coded:
             values = front[name].detach()
-            values = values if since is None else values - since[name].to(values.device)
+            values = values if since is None else values - since[name]
             payload[f"codes/{name}"] = self.codec.encode(values, generator)
         return payload
 
     @coding()
     def read(self, payload: Payload, like: Mapping[str, Tensor], add: bool = False) -> Tensors:
-        """With `add`, the payload holds changes, and they are added to `like`."""
+        """The result is on the host. With `add`, the payload holds changes to `like`."""
         front = read_plain(payload, like, [name for name in like if name not in self.coded])
         for name in self.coded:
             data = part(payload, f"codes/{name}")
-            values = self.codec.decode(data, like[name].shape, backend_of(like[name]))
+            values = self.codec.decode(data, like[name].shape, TORCH)
             front[name] = like[name] + values if add else values
         return front

@@ -6,6 +6,7 @@ device, and whatever CUDA would refuse raises CUDA's error. docs/gpus.md says wh
 
 from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -68,6 +69,8 @@ class SimulatedGpu:
     def __init__(self):
         self.counts = Counter()
         """Of `launch`, `wait` (the host blocks), `to_gpu`, `to_host` and `empty_cache`."""
+        self.memory = 80 * 10**9
+        """What it claims to have. Nothing is allocated from it."""
         self.is_creating = False
         """Whether a factory such as `torch.zeros` was asked for the GPU."""
         self.is_transferring = False
@@ -219,6 +222,7 @@ def _replace_the_driver(patch, gpu):
         "current_device": lambda: 0,
         "get_device_name": lambda *_: NAME,
         "get_device_capability": lambda *_: (9, 0),
+        "get_device_properties": lambda *_: SimpleNamespace(total_memory=gpu.memory),
         "get_arch_list": lambda: ["sm_90"],
         "get_rng_state_all": list,
         "is_current_stream_capturing": lambda: False,

@@ -11,9 +11,10 @@ from fl_lightning.codecs.payload import read_plain, write_plain
 from fl_lightning.data.batches import Batches
 from fl_lightning.models.build import build_model, meta_model
 from fl_lightning.models.split import ENCODER, halves, output_shape
+from fl_lightning.seeding import Draw
 from fl_lightning.tasks.base import build_task
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.activations import read_batch, write_batch
+from fl_lightning.wire.activations import CutFormat, SentBatch, select
 from tests.jobs import finish, record_payloads, small_config, small_run, small_training
 
 CNN = {"model.widths": [16, 8], "model.cut": 1, "data.clients": 4, "network.shares": [0.5, 0.5]}
@@ -170,18 +171,20 @@ def test_sample_reduce_sends_a_part_of_each_epoch():
 def test_top_k_sends_the_largest_with_positions_and_gets_only_their_gradient():
     task = build_task(TaskSpec.of_tensors(None, tuple("0123456789")))
     activations = torch.tensor([0.1, 5.0, 0.0, 3.0, 0.2, 0.3, 4.0, 0.0]).view(1, 1, 2, 4)
-    sent, payload = write_batch(
-        activations.requires_grad_().view(1, 2, 4, 1), torch.tensor([7]), task, 3, Float32(), None
+    sent, positions = select(activations.requires_grad_().view(1, 2, 4, 1), kept=3)
+    cut, batch = (
+        CutFormat(task, Float32()),
+        SentBatch(np.array([7]), sent.detach().numpy(), positions.numpy()),
     )
+    payload = cut.write_batch(batch, 8, Draw(0, ""))
     assert {name: len(data) for name, data in payload.items()} == {
         "labels": 1,
         "activations": 3 * 4,
         "positions": 2,  # three of 3 bits
     }
-    received = read_batch(payload, 1, (2, 4, 1), task, 3, Float32(), torch.device("cpu"))
-    assert received.activations.flatten().tolist() == [0, 5, 0, 3, 0, 0, 4, 0]
-    received.activations.flatten().backward(torch.arange(1.0, 9.0))
-    sent.backward(received.values.grad)
+    received = cut.read_batch(payload, count=1, size=8, kept=3)
+    assert received.spread(8).tolist() == [[0, 5, 0, 3, 0, 0, 4, 0]]
+    sent.backward(torch.from_numpy(received.own_part(np.arange(1, 9, dtype="f4")[None])))
     assert activations.grad.flatten().tolist() == [0, 2, 0, 4, 0, 0, 7, 0]
 
 

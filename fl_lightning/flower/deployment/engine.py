@@ -11,6 +11,7 @@ from flwr.app import DEFAULT_TTL, Message
 from flwr.serverapp import Grid
 
 from fl_lightning.engines.base import Engine
+from fl_lightning.engines.batching import Batching
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.worker import Job, Worker
 from fl_lightning.errors import RunError
@@ -37,6 +38,9 @@ class FlowerEngine(LocalEngine):
         self._grid, self._directory = grid, Directory(grid, job_description)
         self._late: set[str] = set()
         """Replies that are no longer wanted, but that the SuperLink holds until they are pulled."""
+
+    def _plan_batching(self, job: Job) -> Batching:
+        return Batching()  # each node holds one client
 
     def _build_workers(self) -> None:
         self._worker = Worker(self.job, clients=[])

@@ -1,0 +1,72 @@
+"""Small whole-model clients, trained together. Each still decodes and encodes its own messages."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fl_lightning.codecs.payload import Payload
+from fl_lightning.data.batches import Batches
+from fl_lightning.models.custom import in_training
+from fl_lightning.models.devices import at_precision
+from fl_lightning.models.tensors import assign
+from fl_lightning.models.transfers import to_device, to_host
+from fl_lightning.wire.replica import Replica
+
+from .base import S
+from .batched import BatchedClient, Replies
+from .cohort import Cohort, Member
+from .fedavg import FedAvgClient
+from .team import Team, Turn
+
+
+class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
+    def model_of(self, client: int) -> nn.Module:
+        return self.model
+
+    def work(self, team: Team, turns: Sequence[Turn], round_: int) -> Replies:
+        started: dict[Member, tuple[Replica, Turn]] = {}
+        for turn in turns:
+            if replica := self.receive(*turn):
+                member = Member(turn.shard, Batches(turn.shard, round_), replica.weights)
+                started[member] = replica, turn
+            else:
+                yield turn.shard.client, partial(dict, stale=turn.payload["base"])
+        in_training(self.model)
+        team.begin(list(started))
+        steps = list(self._steps(team, round_))
+        totals = dict.fromkeys(started, np.float32(0))
+        for (members, _), sums in zip(steps, to_host([sums for _, sums in steps]), strict=True):
+            for member, loss in zip(members, sums.numpy(), strict=True):
+                totals[member] += loss
+        for member, total in totals.items():
+            reply = partial(self._reply, member, float(total), *started[member], round_)
+            yield member.shard.client, reply
+
+    def _steps(self, team: Team, round_: int) -> Iterator[tuple[Sequence[Member], Tensor]]:
+        """Train, and yield the members of each cohort's step with their summed losses."""
+        while team.members:
+            plans, targets = team.plans(team.step)
+            tensors = [*plans, *map(torch.from_numpy, targets)]
+            moved = to_device(tensors, self.device)
+            for cohort, plan, own in zip(team.cohorts, moved, moved[len(plans) :], strict=False):
+                losses = self._mean_losses(team, cohort, team.inputs(plan), own)
+                losses.sum().backward()
+                cohort.step(round_)
+                yield cohort.members, losses.detach().float() * (len(own) // len(losses))
+            team.advance()
+
+    def _mean_losses(self, team: Team, cohort: Cohort, inputs: Tensor, targets: Tensor) -> Tensor:
+        with at_precision(self.device, self.config.train.precision):
+            by_example = team.task.summed_losses(team.task.scores(cohort(inputs)), targets)
+        sums, terms = (values.view(len(cohort.members), -1).sum(1) for values in by_example)
+        return sums / terms.clamp(min=1)
+
+    def _reply(
+        self, member: Member, total_loss: float, replica: Replica, turn: Turn, round_: int
+    ) -> Payload:
+        assign(self.tensors, member.weights)
+        opening = self.opening(total_loss, sum(member.batches.sizes), member.shard)
+        return opening | self.upload(replica, turn.payload, round_, turn.shard, turn.state)
