@@ -14,10 +14,11 @@ from fl_lightning.wire.state import ClientState
 from fl_lightning.wire.stopwatch import coding
 
 from .base import require_finite
-from .virtual_bits import STORAGE, VirtualBits, first_magnitudes, inherited_bound
+from .virtual_bits import STORAGE, Received, VirtualBits, first_magnitudes, inherited_bound
 from .whole_model import WholeModelClient
 
 REDRAWN_BOUND = 0.001
+_Decoded = tuple[dict[str, CodedTensor], dict[str, Received]]
 
 
 class FedBiFClient(WholeModelClient[FedBiFSettings]):
@@ -26,6 +27,7 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
         self.storage = STORAGE[self.settings.virtual_dtype]
         self.quantized = bit_trained(model, last=self.settings.quantize == "all")
         self.plain = [name for name in self.tensors if name not in self.quantized]
+        self._last: tuple[tuple[Payload, range], _Decoded] | None = None
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
         entropy = self.settings.entropy
@@ -34,17 +36,10 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
             held = state.get("codes") or {}
             if decode_count(payload["base"]) != decode_count(checksum(held)):
                 return {"stale": payload["base"]}
-        received = {
-            name: CodedTensor.read(
-                payload, name, self.tensors[name], self.settings.bits, entropy, held.get(name)
-            )
-            for name in self.quantized
-        }
         active = active_positions(round_, self.settings.bits, self.settings.active_bits)
+        coded, received = self._read(payload, active, held)
         generator = shard.draw("virtual bits", round_).for_torch(self.device)
-        magnitudes = {
-            i: state.get(f"bit{i}") or self._drawn(i, received, generator) for i in active
-        }
+        magnitudes = {i: state.get(f"bit{i}") or self._drawn(i, coded, generator) for i in active}
         trained = {
             name: VirtualBits(
                 self.tensors[name],
@@ -61,20 +56,31 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
         reply = self.train(plain, round_, shard, bits=[*trained.values()])
         require_finite(virtual for bits in trained.values() for virtual in bits.virtual.values())
 
+        finished = {name: bits.finish() for name, bits in trained.items()}
         if self.settings.virtual == "inherit":
             for i in active:
                 state.spill_to_disk(
-                    f"bit{i}", {name: bits.magnitudes(i) for name, bits in trained.items()}
+                    f"bit{i}", {name: own[i] for name, (_, own) in finished.items()}
                 )
         if entropy:
-            state.spill_to_disk(
-                "codes", {name: coded.codes.cpu() for name, coded in received.items()}
-            )
+            state.spill_to_disk("codes", {name: each.codes.cpu() for name, each in coded.items()})
         with coding():
-            for name, bits in trained.items():
-                before = received[name].field(active) if entropy else None
-                reply[f"codes/{name}"] = write_codes(bits.bits(), len(active), entropy, before)
+            for name, (bits, _) in finished.items():
+                before = coded[name].field(active) if entropy else None
+                reply[f"codes/{name}"] = write_codes(bits, len(active), entropy, before)
             return reply | write_plain(self.tensors, self.plain)
+
+    def _read(self, payload: Payload, active: range, held: Tensors) -> _Decoded:
+        """A worker's clients are mostly sent the same codes, which it then decodes once."""
+        if self._last is None or self._last[0] != (payload, active):
+            self._last, bits, entropy = None, self.settings.bits, self.settings.entropy
+            coded = {
+                n: CodedTensor.read(payload, n, self.tensors[n], bits, entropy, held.get(n))
+                for n in self.quantized
+            }
+            received = {n: Received.of(coded[n], active, self.tensors[n]) for n in coded}
+            self._last = (payload, active), (coded, received)
+        return self._last[1]
 
     def _drawn(
         self, position: int, received: dict[str, CodedTensor], generator: torch.Generator

@@ -1,7 +1,8 @@
 """FedBiF's virtual bits: floats whose signs are the bits being trained."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -58,6 +59,28 @@ def inherited_bound(weight: Tensor, radius: float) -> float:
     return max(1 / math.sqrt(weight[0].numel()), radius)
 
 
+@dataclass(frozen=True)
+class Received:
+    """A weight's codes as a round's training needs them. They are the same for every client."""
+
+    step: float
+    frozen: Tensor
+    """The weights with every active bit at zero."""
+    signs: dict[int, Tensor]
+    """For each active position, in rising order: 1 where its bit is set, else −1."""
+
+    @classmethod
+    def of(cls, coded: CodedTensor, active: range, weight: Tensor) -> Self:
+        coded = replace(coded, codes=_laid_out(coded.codes, weight))
+        bits = {i: coded.field(range(i, i + 1)).to(torch.int8) for i in active}
+        return cls(coded.step, coded.frozen(active), {i: 2 * bit - 1 for i, bit in bits.items()})
+
+
+def _laid_out(values: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Copy into the weight's memory format, which keeps each step's arithmetic sequential."""
+    return torch.empty_like(weight, dtype=dtype or values.dtype, requires_grad=False).copy_(values)
+
+
 class VirtualBits:
     """Trains the active bits of one weight tensor: w = frozen + α · Σ_i 2^i · [v_i > 0].
 
@@ -68,7 +91,7 @@ class VirtualBits:
     def __init__(
         self,
         weight: Tensor,
-        coded: CodedTensor,
+        received: Received,
         magnitudes: dict[int, Tensor],
         storage: Storage,
         generator: torch.Generator,
@@ -76,20 +99,14 @@ class VirtualBits:
         """`magnitudes` holds the stored |v| for each active position, in rising order."""
         self.weight, self._storage, self._generator = weight, storage, generator
         self._active = range(min(magnitudes), max(magnitudes) + 1)
-        self._step = coded.step
-        self._frozen = self._laid_out(coded.frozen(self._active))
+        self._step, self._frozen = received.step, received.frozen
         self._velocity: dict[int, Tensor] = {}
         self.virtual: dict[int, Tensor] = {}
         for position, magnitude in magnitudes.items():
             # A magnitude of zero would lose the received bit.
-            size = magnitude.to(weight.device).float().clamp(min=storage.smallest)
-            signed = self._laid_out(torch.where(coded.bit(position), size, -size))
-            self.virtual[position] = storage.store(signed, generator)
+            size = _laid_out(magnitude, weight, torch.float32).clamp_(min=storage.smallest)
+            self.virtual[position] = storage.store(size.mul_(received.signs[position]), generator)
         self._write_weight()
-
-    def _laid_out(self, values: Tensor) -> Tensor:
-        """Match the weight's memory format, which keeps each step's arithmetic sequential."""
-        return torch.empty_like(self.weight, requires_grad=False).copy_(values)
 
     @torch.no_grad()
     def step(self, lr: float, settings: TrainSettings) -> None:
@@ -129,15 +146,19 @@ class VirtualBits:
     def _write_weight(self) -> None:
         base = self._frozen
         for position, stored in self.virtual.items():
-            bit = stored.float().sign().clamp_(min=0)
+            bit = self.weight if base is self._frozen else torch.empty_like(self._frozen)
+            torch.gt(stored.float(), 0, out=bit)
             base = torch.add(base, bit, alpha=self._step * 2**position, out=self.weight)
 
-    def bits(self) -> Tensor:
-        """Return each weight's active bits as one small number."""
-        codes = torch.zeros_like(self._frozen, dtype=torch.uint8)
-        for position, stored in self.virtual.items():
-            codes |= (stored.float() > 0).to(torch.uint8) << (position - self._active.start)
-        return codes
+    def finish(self) -> tuple[Tensor, dict[int, Tensor]]:
+        """Return each weight's active bits as one small number, and each position's stored |v|.
 
-    def magnitudes(self, position: int) -> Tensor:
-        return self.virtual[position].float().abs().to(self._storage.dtype)
+        Both are in row-major order. The virtual bits are used up.
+        """
+        codes, magnitudes = None, {}
+        for position in reversed(self._active):
+            virtual = self.virtual.pop(position).float().contiguous()
+            bit = (virtual > 0).view(torch.uint8)
+            codes = bit if codes is None else codes << 1 | bit
+            magnitudes[position] = virtual.abs_().to(self._storage.dtype)
+        return cast(Tensor, codes), magnitudes

@@ -1,7 +1,6 @@
-"""Clients that train the whole model for a round, under a Lightning Trainer."""
+"""Clients that train the whole model for a round."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
@@ -9,11 +8,10 @@ from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload, encode_count, encode_number
 from fl_lightning.data.batches import Batches, Shard
-from fl_lightning.data.items import predict
-from fl_lightning.models.custom import lightning_package
-from fl_lightning.models.devices import at_precision
-from fl_lightning.models.lightning_setup import fit, trainer_on
-from fl_lightning.models.optimizer import Sgd, build_optimizer, clip_gradients
+from fl_lightning.data.items import Batch, predict
+from fl_lightning.models.custom import in_training, lightning_package
+from fl_lightning.models.lightning_setup import fabric_on
+from fl_lightning.models.optimizer import AdamW, Sgd, build_optimizer, clip_gradients
 from fl_lightning.models.tensors import Tensors, assign, tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.sections import TrainSettings
@@ -24,69 +22,35 @@ from .custom_training import fit_own
 from .proximal import ProximalTerm
 from .virtual_bits import VirtualBits
 
-STEPS_A_CALL = 64
 
+class Learner(LightningModule):
+    """A model with its task's loss.
 
-class OneRound(LightningModule):
-    """One round of training on the task's loss. The optimizer starts afresh.
-
-    The Trainer hands over a stretch of steps at a time, because its hooks around each one would
-    add a seventh to a small model's round.
+    Fabric drives it, since a Trainer's start and hooks would add a tenth to a small client's round.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        task: Task,
-        batches: Batches,
-        settings: TrainSettings,
-        round_: int,
-        bits: Sequence[VirtualBits],
-    ) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.automatic_optimization = False
-        self.model, self.settings, self.bits = model, settings, bits
-        self.task, self.batches = task, batches
-        self.optimizer = build_optimizer(model.parameters(), settings)
-        self.proximal = ProximalTerm(model.parameters(), settings.proximal)
-        self.lr = settings.lr * settings.lr_factor(round_)
-        self.loss_sum: Tensor | float = 0.0
+        self.model = model
 
-    def training_step(self, first: int) -> None:
-        batches, settings, total = self.batches, self.settings, self.loss_sum
-        for step in range(first, min(first + STEPS_A_CALL, len(batches))):
-            if self.trainer.received_sigterm:
-                break
-            with at_precision(self.trainer.strategy.root_device, settings.precision):
-                loss = self.task.loss(*predict(self.model, batches[step], self.task))
-            loss.backward()
-            self.proximal.add_gradient(self.model.parameters())
-            clip_gradients(self.model.parameters(), settings)
-            self._step()
-            # On the device, which is not waited for.
-            total = total + loss.detach() * batches.sizes[step]
-        self.loss_sum = total
+    def training_step(self, batch: Batch, task: Task) -> Tensor:
+        return task.loss(*predict(self.model, batch, task))
 
-    def _step(self) -> None:
-        if isinstance(self.optimizer, Sgd):
-            # Each takes its weight's gradient away, so the optimizer leaves that weight alone.
-            for virtual_bits in self.bits:
-                virtual_bits.step(self.lr, self.settings)
-            self.optimizer.step(self.lr)
-            return
-        for virtual_bits in self.bits:
-            virtual_bits.lend()
-        self.optimizer.step(self.lr)
-        for virtual_bits in self.bits:
-            virtual_bits.take_back()
 
-    def configure_optimizers(self) -> None:
-        """Give the Trainer none: `training_step` steps its own."""
-
-    def on_train_end(self) -> None:
-        """Let go of all that is large: the Trainer keeps this module until its next `fit`."""
-        self.optimizer, self.bits = Sgd((), self.settings), ()
-        self.proximal = ProximalTerm((), 0)
+def _step(
+    optimizer: Sgd | AdamW, bits: Sequence[VirtualBits], lr: float, settings: TrainSettings
+) -> None:
+    if isinstance(optimizer, Sgd):
+        # Each takes its weight's gradient away, so the optimizer leaves that weight alone.
+        for virtual_bits in bits:
+            virtual_bits.step(lr, settings)
+        optimizer.step(lr)
+        return
+    for virtual_bits in bits:
+        virtual_bits.lend()
+    optimizer.step(lr)
+    for virtual_bits in bits:
+        virtual_bits.take_back()
 
 
 class LocalTraining:
@@ -99,7 +63,8 @@ class LocalTraining:
         self.config, self.model, self.device = config, model, device
         self.tensors = tensors_of(model)
         self._frozen = {n: p for n, p in model.named_parameters() if not p.requires_grad}
-        self._trainer: Any = None
+        self._learner = Learner(model).to(device)
+        self._fabric = fabric_on(device, config.train.precision)
 
     def train(
         self, weights: Tensors, round_: int, shard: Shard, *, bits: Sequence[VirtualBits] = ()
@@ -117,20 +82,35 @@ class LocalTraining:
                     self.model, package, batches, self.device, settings, round_, bits
                 )
             else:
-                module = OneRound(
-                    self.model, build_task(shard.task), batches, settings, round_, bits
-                )
-                # Building one costs as much as a small model's step. One that fails is not kept.
-                trainer, self._trainer = self._trainer, None
-                trainer = trainer or trainer_on(self.device)
-                fit(trainer, module, range(0, len(batches), STEPS_A_CALL))
-                self._trainer, total, count = trainer, module.loss_sum, sum(batches.sizes)
+                total = self._fit(batches, build_task(shard.task), round_, bits)
+                count = sum(batches.sizes)
         for name, parameter in self._frozen.items():
             if parameter._version != versions[name]:
                 raise RuntimeError(f"{name} was frozen, and so is never sent, but it has changed")
         if self.config.model.is_own:
             self._follow_the_model()
         return self.opening(total, count, shard)
+
+    @torch.enable_grad()
+    def _fit(
+        self, batches: Batches, task: Task, round_: int, bits: Sequence[VirtualBits]
+    ) -> Tensor | float:
+        """Take a round's steps with a fresh optimizer, and return the examples' summed loss."""
+        learner, settings = in_training(self._learner), self.config.train
+        learner.zero_grad()
+        parameters, lr = list(learner.parameters()), settings.lr * settings.lr_factor(round_)
+        optimizer = build_optimizer(parameters, settings)
+        proximal = ProximalTerm(parameters, settings.proximal)
+        total: Tensor | float = 0.0
+        for batch, size in zip(batches, batches.sizes, strict=True):
+            with self._fabric.autocast():
+                loss = learner.training_step(batch, task)
+            self._fabric.backward(loss)
+            proximal.add_gradient(parameters)
+            clip_gradients(parameters, settings)
+            _step(optimizer, bits, lr, settings)
+            total = total + loss.detach() * size  # on the device, which is not waited for
+        return total
 
     def opening(self, total_loss: Tensor | float, count: int, shard: Shard) -> Payload:
         """Check the trained `tensors`, and return the count and the mean loss that open a reply."""

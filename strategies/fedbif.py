@@ -4,10 +4,11 @@ w = frozen + α · Σ_i 2^i · Σ_k p_k · bit_(k,i), over the round's active po
 """
 
 import logging
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fl_lightning.codecs.codes import read_codes
 from fl_lightning.codecs.payload import Payload, checksum, part, read_plain, size_of, write_plain
@@ -43,15 +44,24 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
         self.last_codes: Tensors = {}
         """With entropy coding, the latest codes that any client answered: the ledger's version."""
         self.ledger = Ledger(is_pretrained=True)
+        self._last_quantized: tuple[int, list[Tensor], dict[str, CodedTensor]] = -1, [], {}
         self.initial_sparsity = self.sparsity(self.weights, round_=0)
 
     def quantize(self, weights: Tensors, round_: int) -> dict[str, CodedTensor]:
-        """Return the codes of a model as they go down in a round, the same for all."""
-        generator = Draw(self.config.seed, "downlink", round_).for_torch()
-        return {
-            name: CodedTensor.quantize(weights[name], self.settings.bits, generator)
-            for name in self.quantized
-        }
+        """Return the codes of a model as they go down in a round, the same for all.
+
+        The last result is kept: a round's `sparsity` and the next one's downlink need the same.
+        """
+        tensors = [weights[name] for name in self.quantized]
+        last_round, last_tensors, coded = self._last_quantized
+        if last_round != round_ or not all(map(operator.is_, tensors, last_tensors)):
+            generator = Draw(self.config.seed, "downlink", round_).for_torch()
+            coded = {
+                name: CodedTensor.quantize(weights[name], self.settings.bits, generator)
+                for name in self.quantized
+            }
+            self._last_quantized = round_, tensors, coded
+        return coded
 
     @coding()
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:

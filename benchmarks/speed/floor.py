@@ -64,7 +64,8 @@ def virtual_bits(model: nn.Module, device: torch.device) -> list:
     generator, trained = torch.Generator(device), []
     for weight in map(model.get_parameter, bit_trained(model, last=False)):
         coded = CodedTensor.quantize(weight.detach(), 4, generator)
-        trained.append(build(weight, coded, {3: weight.detach().abs()}, storage, generator))
+        received = import_object("clients.virtual_bits:Received").of(coded, range(3, 4), weight)
+        trained.append(build(weight, received, {3: weight.detach().abs()}, storage, generator))
     return trained
 
 

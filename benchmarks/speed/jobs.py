@@ -15,6 +15,8 @@ class Job:
     model: str = "cnn"
     train: int = 8000
     test: int = 2000
+    beside: tuple[str, ...] = ()
+    """Methods for which only this project takes part."""
 
     def write(self, folder: Path, method: str, device: str, workers: int) -> Path:
         """Save the job as a config, which every contestant reads."""
@@ -42,8 +44,8 @@ JOBS = {
     "cnn-50": Job("CNN, 50 clients", ("fedavg", "fedbif"), 50),
     "split-10": Job("Split, 10 × 13", ("heterosfl",), 10, batch=13),
     "split-50": Job("Split, 50 × 3", ("heterosfl",), 50, batch=3),
-    "resnet-fedavg": Job("ResNet-18", ("fedavg",), 10, 8, "resnet18", train=160, test=256),
-    "resnet-fedbif": Job("ResNet-18", ("fedbif",), 10, 8, "resnet18", train=160, test=256),
+    "resnet-fedavg": Job("ResNet-18", ("fedavg",), 10, 8, "resnet18", 160, 256),
+    "resnet-fedbif": Job("ResNet-18", ("fedbif",), 10, 8, "resnet18", 160, 256, ("fedavg",)),
 }
 
 

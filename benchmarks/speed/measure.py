@@ -53,10 +53,12 @@ def rounds(job: Job, args: Namespace) -> dict[str, Any]:
     """Start the contestants one by one, then give each a round in turn."""
     with _workplace(args) as (folder, env), ExitStack() as stack:
         field, results = {}, {}
-        for method in job.methods:
+        for method in (*job.methods, *job.beside):
             path = job.write(folder, method, args.device, args.cores)
             own = env | {"BENCHMARK_JOB": str(path), "PYTHONPATH": str(HERE)}
             for who, command in _commands(path, args).items():
+                if method in job.beside and who != "ours":
+                    continue
                 name = f"{method} {who}"
                 field[name] = stack.enter_context(closing(Contestant(command, folder / name, own)))
                 results[name] = {"first": field[name].start(), "seconds": []}

@@ -10,9 +10,9 @@ Results = dict[str, Any]
 NAMES = {"ours": "fl-lightning", "stock": "stock Flower", "pfl": "pfl-research", "floor": "floor"}
 # What is compared, where, which times over which, and the bound: at most, or at least if negative.
 TARGETS = [
-    ("FedAvg, 10 clients, over the floor", "cnn-10", "fedavg ours", "fedavg floor", 1.15),
+    ("FedAvg, 10 clients, over the floor", "cnn-10", "fedavg ours", "fedavg floor", 1.05),
     ("Stock Flower over that round", "cnn-10", "fedavg stock", "fedavg ours", -2.4),
-    ("FedAvg, 50 clients, over the floor", "cnn-50", "fedavg ours", "fedavg floor", 1.3),
+    ("FedAvg, 50 clients, over the floor", "cnn-50", "fedavg ours", "fedavg floor", 1.12),
     ("Stock Flower over that round", "cnn-50", "fedavg stock", "fedavg ours", -3),
     ("FedBiF over our FedAvg, 10 clients", "cnn-10", "fedbif ours", "fedavg ours", 1.15),
     ("FedBiF over our FedAvg, 50 clients", "cnn-50", "fedbif ours", "fedavg ours", 1.15),
@@ -20,6 +20,9 @@ TARGETS = [
     ("Flower's runtime over that epoch", "split-10", "heterosfl stock", "heterosfl ours", -2.5),
     ("HeteroSFL, 50 × 3, over the floor", "split-50", "heterosfl ours", "heterosfl floor", 1.2),
     ("Flower's runtime over that epoch", "split-50", "heterosfl stock", "heterosfl ours", -2.5),
+    ("FedAvg, ResNet-18, over the floor", "resnet-fedavg", "fedavg ours", "fedavg floor", 1.12),
+    ("pfl-research over that round", "resnet-fedavg", "fedavg pfl", "fedavg ours", -1),
+    ("FedBiF over our FedAvg, ResNet-18", "resnet-fedbif", "fedbif ours", "fedavg ours", 1.15),
     ("Command to first round over a bare import, `local`", "start-up", "local", "import", 1.2),
     ("The same, `ray`", "start-up", "ray", "import", 2),
     ("4-bit codec over a plain copy", "codecs", "4-bit quantizer", "plain copy", 15),
@@ -53,6 +56,8 @@ def _rounds(results: Results) -> Iterator[Sequence[str]]:
     for part, job in JOBS.items():
         for name, result in results.get(part, {}).items():
             method, who = name.split()
+            if method in job.beside:
+                continue
             figures = f"{result['first']:.1f}", f"{result['memory'] / 1e9:.2f}"
             yield job.title, f"`{method}`", NAMES[who], _spread(result["seconds"]), *figures
 

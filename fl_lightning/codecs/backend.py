@@ -52,6 +52,8 @@ class Backend:
 
     def largest(self, values: Array, count: int) -> Array:
         """Return the positions of a vector's largest values, in rising order of position."""
+        if (positions := clearly_largest(values, count)) is not None:
+            return positions
         return np.sort(np.argpartition(values, -count)[-count:])
 
     def row_norms(self, rows: Array) -> Array:
@@ -60,6 +62,12 @@ class Backend:
 
 
 NUMPY = Backend()
+
+
+def clearly_largest(values: np.ndarray, count: int) -> np.ndarray | None:
+    """Do `Backend.largest` without sorting positions, or return None if a tie leaves a choice."""
+    positions = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    return positions if len(positions) == count else None
 
 
 def is_tensor(value: Any) -> bool:

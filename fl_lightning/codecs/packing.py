@@ -19,6 +19,7 @@ from fl_lightning.codecs.backend import (
 from fl_lightning.codecs.payload import expect_length
 
 MAX_BITS = 24  # float32 counts exactly up to 2^24
+_WORDS = 16_384  # are worked on at a time, so that they stay in the CPU's cache
 
 
 def packed_length(count: int, bits: int) -> int:
@@ -87,6 +88,45 @@ def _parted(packed: np.ndarray, bits: int) -> np.ndarray:
     return pairs.view(np.uint8)
 
 
+def _halves(bits: int) -> Iterator[tuple[int, int, int]]:
+    """Yield the three steps that close the gaps between a 64-bit word's eight codes.
+
+    Each is the mask of the lower run of codes in every pair of runs, the distance that the upper
+    run moves, and the width of a run.
+    """
+    for lane in (8, 16, 32):
+        run = bits * lane // 8
+        yield sum(2**run - 1 << start for start in range(0, 64, 2 * lane)), lane - run, run
+
+
+def _low_bytes(words: np.ndarray, count: int) -> np.ndarray:
+    """Return a view of each word's lowest bytes, as one item."""
+    return np.ndarray(len(words), f"V{count}", words, strides=(8,))
+
+
+def _squeezed(codes: np.ndarray, bits: int) -> bytes:
+    words = codes.view("<u8").copy()
+    for start in range(0, len(words), _WORDS):
+        part = words[start : start + _WORDS]
+        for mask, distance, _ in _halves(bits):
+            upper = (part & ~np.uint64(mask)) >> distance
+            part &= mask
+            part |= upper
+    return _low_bytes(words, bits).tobytes()
+
+
+def _spread(packed: np.ndarray, bits: int) -> np.ndarray:
+    words = np.zeros(len(packed) // bits, "<u8")
+    _low_bytes(words, bits)[:] = packed.view(f"V{bits}")
+    for start in range(0, len(words), _WORDS):
+        part = words[start : start + _WORDS]
+        for mask, distance, run in reversed([*_halves(bits)]):
+            upper = (part & mask << run) << distance
+            part &= mask
+            part |= upper
+    return words.view(np.uint8)
+
+
 def pack(codes: Array, bits: int) -> bytes:
     """Pack whole numbers below 2^bits, in row-major order, into ceil(count × bits / 8) bytes.
 
@@ -96,9 +136,11 @@ def pack(codes: Array, bits: int) -> bytes:
     flat = backend.astype(codes, code_dtype(bits)).reshape(-1)
     if backend.is_host:
         backend, flat = NUMPY, NUMPY.array(flat)
-    rows = padded_rows(flat, codes_a_row)
     if backend.is_host and 8 % bits == 0:
-        return _merged(rows.reshape(-1), bits).tobytes()
+        return _merged(padded_rows(flat, codes_a_row).reshape(-1), bits).tobytes()
+    if backend.is_host and bits < 8:
+        return _squeezed(padded_rows(flat, 8).reshape(-1), bits)[: packed_length(len(flat), bits)]
+    rows = padded_rows(flat, codes_a_row)
     packed = _zeros(len(rows), bytes_a_row, "uint8", backend)
     for code, byte, offset in _overlaps(bits):
         column = packed[:, byte]
@@ -112,6 +154,8 @@ def unpack(data: bytes, count: int, bits: int, backend: Backend = NUMPY) -> Arra
     packed, (codes_a_row, bytes_a_row) = np.frombuffer(data, np.uint8), _group(bits)
     if backend.is_host and 8 % bits == 0:
         return backend.array(_parted(packed, bits)[:count])
+    if backend.is_host and bits < 8:
+        return backend.array(_spread(padded_rows(packed, bits).reshape(-1), bits)[:count])
     worker = NUMPY if backend.is_host else backend
     rows = worker.astype(padded_rows(worker.array(packed), bytes_a_row), code_dtype(bits))
     codes = _zeros(len(rows), codes_a_row, code_dtype(bits), worker)

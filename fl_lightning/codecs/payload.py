@@ -75,7 +75,8 @@ def _plain_dtype(like: Array) -> str:
 def encode_plain(values: Array) -> bytes:
     """Return the values in row-major order."""
     backend = backend_of(values)
-    return to_numpy(backend.array(backend.astype(values, _plain_dtype(values)))).tobytes()
+    values = backend.astype(values, _plain_dtype(values))
+    return to_numpy(values if backend.is_host else backend.array(values)).tobytes()
 
 
 def decode_plain(

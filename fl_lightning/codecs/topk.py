@@ -61,7 +61,7 @@ class TopK(ArrayCodec):
         if self.entropy and len(data) < packed_length(*layout):
             return np.flatnonzero(expand(data, count, 1, header=header))
         codes = unpack(data, *layout)
-        return codes.astype(np.int64) if listed else np.flatnonzero(codes)
+        return codes.astype(np.int64) if listed else np.flatnonzero(codes.view(bool))
 
     def _kept(self, count: int) -> int:
         return math.ceil(Fraction(str(self.fraction)) * count)  # 0.07 × 100 is 7, not a hair more

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fl_lightning.codecs import packing
-from fl_lightning.codecs.backend import Array, Backend
+from fl_lightning.codecs.backend import Array, Backend, clearly_largest, to_numpy
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class TorchBackend(Backend):
         return low, high
 
     def largest(self, values: Tensor, count: int) -> Tensor:
+        if self.is_host and (positions := clearly_largest(to_numpy(values), count)) is not None:
+            return self.array(positions)
         return values.topk(count, sorted=False).indices.sort().values
 
     def row_norms(self, rows: Tensor) -> Tensor:

@@ -35,5 +35,10 @@ class Actor:
     def start(self, job: "Job", clients: list[int]) -> None:
         self._worker = self._new_worker(job, clients)
 
+    def handle(self, envelopes: list[Any], *contents: Any) -> list[Any]:
+        from fl_lightning.engines.parcels import reply_parcel, with_contents
+
+        return [*map(reply_parcel, self._worker.handle(with_contents(envelopes, contents)))]
+
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._worker, method)(*arguments)

@@ -4,15 +4,19 @@ import math
 import pickle
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from flwr.app import Message
+
 import fl_lightning
 from fl_lightning.engines.actor import Actor
 from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, Engine, Pending
 from fl_lightning.engines.batching import Batching, plan_batching
+from fl_lightning.engines.parcels import LARGE_BYTES, Parcel, content_parcel, payload_parcel
 from fl_lightning.engines.placement import Placement, place_workers, this_machine
 from fl_lightning.engines.ray_pool import ActorPool
 from fl_lightning.engines.ray_session import cluster_ray, free_nodes, local_ray, uses_cluster
@@ -41,6 +45,7 @@ class RayEngine(Engine):
         self._lost = False
         self._first = config.engine, config.data.clients
         self._store = math.inf
+        self._last_stored: tuple[object, Any] = None, None
         with ExitStack() as stack:
             if self._on_cluster:
                 stack.enter_context(cluster_ray(config.engine.address))
@@ -120,12 +125,36 @@ class RayEngine(Engine):
             if self._on_cluster and self.job.spills_to_disk:
                 pool.finished(pool.call_all("call", "forget"), seconds=10)
             pool.stop()
-        self._pool = None
+        self._pool, self._last_stored = None, (None, None)
 
     def _call(self, worker: int, method: str, *arguments: Any) -> Pending:
         assert self._pool
-        call = self._pool.call(worker, "call", method, *arguments)
+        if method == "handle":
+            call = self._pool.call(worker, method, *self._for_handle(*arguments))
+        else:
+            if method in ("evaluate", "own_test"):
+                model, *rest = arguments
+                arguments = self._stored(model, payload_parcel(model)), *rest
+            call = self._pool.call(worker, "call", method, *arguments)
         return lambda: self._result(worker, call, self.time_limit)
+
+    def _for_handle(self, messages: Sequence[Message]) -> list[Any]:
+        """Return the arguments of `Actor.handle`."""
+        contents = {id(message.content): message.content for message in messages}
+        numbers = {key: number for number, key in enumerate(contents)}
+        envelopes = [(message.metadata, numbers[id(message.content)]) for message in messages]
+        parcels = (self._stored(c, content_parcel(c)) for c in contents.values())
+        return [envelopes, *parcels]
+
+    def _stored(self, source: object, parcel: Parcel) -> Any:
+        """Put a large model into Ray's store only once for all the calls that follow with it."""
+        import ray
+
+        if parcel.size <= LARGE_BYTES:
+            return parcel
+        if self._last_stored[0] is not source:
+            self._last_stored = source, ray.put(parcel)
+        return self._last_stored[1]
 
     def _result(self, worker: int, call: Any, seconds: float | None) -> Any:
         assert self._pool

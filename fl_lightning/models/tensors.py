@@ -79,9 +79,16 @@ def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
         targets[name].copy_(value)
 
 
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """Return a view that a reduction need not first copy into row-major order."""
+    is_channels_last = tensor.dim() == 4 and not tensor.is_contiguous()
+    return tensor.permute(0, 2, 3, 1) if is_channels_last else tensor
+
+
 def all_finite(tensors: Iterable[Tensor]) -> bool:
     # NaN and infinity survive a minimum or maximum, and the host waits for the device only once.
-    peaks = [p for t in tensors if t.numel() for p in torch.aminmax(t.detach().float())]
+    values = (_in_memory_order(t.detach().float()) for t in tensors if t.numel())
+    peaks = [peak for each in values for peak in torch.aminmax(each)]
     return not peaks or all(map(math.isfinite, torch.stack(peaks).tolist()))
 
 

@@ -64,9 +64,6 @@ class CodedTensor:
         """α, the distance between neighbouring codes."""
         return self.radius / 2 ** (self.bits - 1)
 
-    def bit(self, position: int) -> Tensor:
-        return (self.codes >> position).bitwise_and_(1).bool()
-
     def field(self, active: range) -> Tensor:
         """Return each code's active bits as one small number."""
         return (self.codes >> active.start).bitwise_and_(2 ** len(active) - 1)

@@ -1,6 +1,9 @@
 """All that we use of Flower's private API, which is the reason that Flower is pinned."""
 
-from flwr.app import Message
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.app.message import make_message
 from flwr.common.config import flatten_dict, parse_config_args
 from flwr.common.constant import ErrorCode, SType
@@ -16,6 +19,9 @@ from flwr.supercore.task_identity import TaskIdentity
 RUN_ID = 1
 SERVER_NODE_ID = 1
 FIRST_NODE_ID = SERVER_NODE_ID + 1
+_RAW = "fl-lightning.bytes"  # any stype but NumPy's makes Flower carry the bytes as they are
+
+R = TypeVar("R", ArrayRecord, MetricRecord, RecordDict)
 
 __all__ = [
     "FIRST_NODE_ID",
@@ -27,9 +33,12 @@ __all__ = [
     "Run",
     "SType",
     "act_as_server",
+    "entries_of",
+    "filled",
     "flatten_dict",
     "make_message",
     "parse_config_args",
+    "raw_array",
     "recorddict_compat",
     "set_message_id",
     "update_console_handler",
@@ -46,3 +55,27 @@ def act_as_server(run_id: int = RUN_ID) -> Run:
 
 def set_message_id(message: Message, message_id: str) -> None:
     message.metadata.__dict__["_message_id"] = message_id
+
+
+# Flower checks each entry of a record as it is set or read. In a batched step of 50 clients, that
+# took a third of the host's time.
+
+_EMPTY = {kind: vars(kind()) for kind in (ArrayRecord, MetricRecord, RecordDict)}
+
+
+def raw_array(data: bytes) -> Array:
+    array = Array.__new__(Array)
+    vars(array).update(dtype="uint8", shape=(len(data),), stype=_RAW, data=data)
+    return array
+
+
+def filled(kind: type[R], entries: dict[str, Any]) -> R:
+    """Return a record that takes over `entries`, which the caller knows to be valid."""
+    record = kind.__new__(kind)
+    vars(record).update(_EMPTY[kind], _data=entries)
+    return record
+
+
+def entries_of(record: ArrayRecord | MetricRecord | RecordDict) -> Mapping[str, Any]:
+    entries: dict[str, Any] = vars(record)["_data"]
+    return entries

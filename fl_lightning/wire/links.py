@@ -26,5 +26,7 @@ class Links:
 
     def absent(self, round_: int) -> set[int]:
         """Return the clients that miss a round. One draw each, the same for every method."""
+        if not self._network.dropout:
+            return set()
         draws = Draw(self._seed, "absences", round_).for_numpy().random(len(self.group_of))
         return set(np.flatnonzero(draws < self._network.dropout).tolist())

@@ -1,35 +1,35 @@
 """Payloads inside Flower messages. The round travels as the message's group id."""
 
 from collections.abc import Mapping
-from typing import cast
+from typing import Any
 
-from flwr.app import Array, ArrayRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MessageType, MetricRecord, RecordDict
 
 from fl_lightning.codecs.payload import Payload, WireError
+from fl_lightning.wire.flower_private import entries_of, filled, raw_array
 
 RECORD = "payload"
 _TIME = "coding"
-_RAW = "fl-lightning.bytes"  # any stype but NumPy's makes Flower carry the bytes as they are
 
 
-def raw_array(data: bytes) -> Array:
-    return Array("uint8", (len(data),), _RAW, data)
-
-
-def to_record(payload: Payload) -> RecordDict:
-    arrays = ArrayRecord()
+def to_record(payload: Payload, coding_seconds: float = 0) -> RecordDict:
+    """The time is a measurement of ours, which no method sees, and so is not counted."""
     for name, data in payload.items():
-        arrays[name] = raw_array(data)
-    return RecordDict({RECORD: arrays})
+        if not (isinstance(name, str) and isinstance(data, bytes)):
+            raise TypeError(f"a payload maps text to bytes, not {name!r} to {type(data).__name__}")
+    arrays = {name: raw_array(data) for name, data in payload.items()}
+    records: dict[str, Any] = {RECORD: filled(ArrayRecord, arrays)}
+    if coding_seconds:
+        records[_TIME] = filled(MetricRecord, {"seconds": coding_seconds})
+    return filled(RecordDict, records)
 
 
 def from_record(content: RecordDict) -> Payload:
+    records = entries_of(content)
     # Anything else would cross the wire uncounted.
-    if content.keys() - {_TIME} != {RECORD} or not isinstance(
-        arrays := content[RECORD], ArrayRecord
-    ):
+    if records.keys() - {_TIME} != {RECORD} or not isinstance(records[RECORD], ArrayRecord):
         raise WireError(f"a message must hold one payload, not the records {list(content)}")
-    return {name: array.data for name, array in arrays.items()}
+    return {name: array.data for name, array in entries_of(records[RECORD]).items()}
 
 
 def requests(payloads: Mapping[int, Payload], round_: int) -> list[Message]:
@@ -43,15 +43,12 @@ def requests(payloads: Mapping[int, Payload], round_: int) -> list[Message]:
 
 
 def reply(payload: Payload, to: Message, coding_seconds: float = 0) -> Message:
-    """The time is a measurement of ours, which no method sees, and so is not counted."""
-    content = to_record(payload)
-    if coding_seconds:
-        content[_TIME] = MetricRecord({"seconds": coding_seconds})
-    return Message(content, reply_to=to)
+    return Message(to_record(payload, coding_seconds), reply_to=to)
 
 
 def coding_seconds_of(content: RecordDict) -> float:
-    return cast(float, content[_TIME]["seconds"]) if _TIME in content else 0.0
+    records = entries_of(content)
+    return float(entries_of(records[_TIME])["seconds"]) if _TIME in records else 0.0
 
 
 def round_of(message: Message) -> int:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from fl_lightning.clients.virtual_bits import STORAGE, VirtualBits, inherited_bound
+from fl_lightning.clients.virtual_bits import STORAGE, Received, VirtualBits, inherited_bound
 from torch import nn
 
 from fl_lightning.codecs.trees import load_tree
@@ -14,14 +14,15 @@ def virtual_bits(codes, magnitudes, dtype="float32"):
     weight, storage = nn.Parameter(torch.zeros(len(codes))), STORAGE[dtype]
     coded = CodedTensor(torch.tensor(codes, dtype=torch.uint8), radius=2.0, bits=4)
     stored = (torch.tensor(magnitudes) * storage.scale).to(storage.dtype)
-    return VirtualBits(weight, coded, {2: stored}, storage, torch.Generator().manual_seed(0))
+    received = Received.of(coded, range(2, 3), weight)
+    return VirtualBits(weight, received, {2: stored}, storage, torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("dtype", STORAGE)
 def test_training_starts_from_the_received_weights_even_at_zero_magnitude(dtype):
     bits = virtual_bits([0b0101, 0b1011], [0.0, 0.0], dtype)
     assert bits.weight.tolist() == [5 / 4 - 2, 11 / 4 - 2]
-    assert bits.bits().tolist() == [1, 0]
+    assert bits.finish()[0].tolist() == [1, 0]
 
 
 def test_a_bit_flips_when_the_unscaled_gradient_outweighs_its_magnitude():

@@ -4,7 +4,8 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
-from fl_lightning.clients.whole_model import OneRound
+from lightning.pytorch import LightningModule
+from torch import nn
 
 from fl_lightning.data.batches import Batches
 from fl_lightning.models.build import build_model
@@ -36,19 +37,40 @@ def test_one_client_equals_a_bare_pytorch_loop():
     )
 
 
-def test_slurms_variables_do_not_confuse_the_trainer(monkeypatch):
-    expected = finish(small_training())
+class Own(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+    def forward(self, images):
+        return self.layers(images)
+
+    def training_step(self, batch):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+BOTH = pytest.mark.parametrize("job", [{}, {"model.name": Own}], ids=["Fabric", "Trainer"])
+
+
+@BOTH
+def test_slurms_variables_do_not_confuse_lightning(job, monkeypatch):
+    expected = finish(small_training(job))
     slurm = {"NTASKS": 4, "PROCID": 3, "LOCALID": 1, "NODEID": 1, "JOB_NAME": "job", "JOB_ID": 7}
     for name, value in slurm.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert finish(small_training()) == expected
+    assert finish(small_training(job)) == expected
 
 
-def test_ctrl_c_inside_the_trainer_stays_a_keyboard_interrupt(monkeypatch):
-    monkeypatch.setattr(OneRound, "on_train_start", lambda _: signal.raise_signal(signal.SIGINT))
+@BOTH
+def test_ctrl_c_in_training_stays_a_keyboard_interrupt(job, monkeypatch):
+    training = small_training(job)
+    monkeypatch.setattr(F, "cross_entropy", lambda *_, **__: signal.raise_signal(signal.SIGINT))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        small_training().run_round()
+        training.run_round()
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 
 
