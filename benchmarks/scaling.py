@@ -7,6 +7,8 @@ Exits with 1 if a target is missed. Run it on an idle machine; Linux only.
 """
 
 import argparse
+import csv
+import itertools
 import json
 import statistics
 import sys
@@ -17,6 +19,8 @@ from memory import watch
 from speed.jobs import write_images
 
 EXAMPLES_A_CLIENT = 16
+TURNS = 7500
+"""Of clients in each of the two runs whose times are compared, which so last about as long."""
 
 
 def measure(words: list[str], clients: int, rounds: int) -> tuple[dict[int, list[int]], dict]:
@@ -29,7 +33,9 @@ def measure(words: list[str], clients: int, rounds: int) -> tuple[dict[int, list
             metrics = out / "metrics.csv"
             done = metrics.read_text().count("\n") - 1 if metrics.exists() else 0
             samples.setdefault(done, []).append(memory)
-        return samples, json.loads((out / "summary.json").read_text())
+        with (out / "metrics.csv").open() as file:
+            ends = [float(row["wall_seconds"]) for row in csv.DictReader(file)]
+        return samples, json.loads((out / "summary.json").read_text()) | {"round_ends": ends}
 
 
 def report(name: str, detail: str, ratio: float, limit: float) -> bool:
@@ -53,12 +59,21 @@ def check(words: list[str]) -> list[bool]:
             "checkpoints' share of that run", f"{saving:.1f} of {total:.1f} s", saving / total, 0.05
         ),
     ]
-    runs = [measure(words, clients, rounds=6) for clients in (50, 500)]
-    few, many = (summary["wall_seconds"] for _, summary in runs)
-    met.append(report("time, 500 clients over 50", f"{few:.1f}, {many:.1f} s", many / few, 10))
+    runs = [measure(words, clients, TURNS // clients) for clients in (50, 500)]
+    few, many = (median_round(summary) for _, summary in runs)
+    met.append(report("time, 500 clients over 50", f"{few:.2f}, {many:.2f} s", many / few, 10))
     few, many = (max(map(max, samples.values())) / 1e6 for samples, _ in runs)
     met.append(report("memory, 500 clients over 50", f"{few:.0f}, {many:.0f} MB", many / few, 10))
+    runs = [measure([*words, "train.clients_per_round=10"], n, rounds=100) for n in (100, 10_000)]
+    few, many = (median_round(summary) for _, summary in runs)
+    met.append(
+        report("time, 10 of 10,000 over 10 of 100", f"{few:.3f}, {many:.3f} s", many / few, 1.5)
+    )
     return met
+
+
+def median_round(summary: dict) -> float:
+    return statistics.median(b - a for a, b in itertools.pairwise(summary["round_ends"]))
 
 
 def main() -> None:

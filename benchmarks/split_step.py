@@ -60,7 +60,7 @@ def step_counts(name: str, *, batched: bool, side: int = 32) -> Counter[str]:
     return counts[1] - counts[0]
 
 
-def host_seconds(name: str, steps: int = 40, rounds: int = 7) -> list[float]:
+def host_seconds(name: str, steps: int = 100, rounds: int = 5) -> list[float]:
     """Return the median time of a step, unbatched and batched. Rounds take turns."""
     jobs = [TINY_MODEL | {"engine.device": "cpu", "engine.batch_clients": b} for b in (False, True)]
     with (

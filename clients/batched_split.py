@@ -12,7 +12,7 @@ from fl_lightning.models.tensors import Tensors, tensors_of
 from fl_lightning.models.transfers import to_device, to_host
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
-from fl_lightning.wire.activations import SentBatch
+from fl_lightning.wire.activations import SentBatch, read_values
 from fl_lightning.wire.stopwatch import coding
 
 from .batched import BatchedClient, Replies
@@ -69,7 +69,7 @@ class BatchedSplitClient(BatchedClient[SplitSettings], SplitClient):
     def _gradients(self, cohort: Cohort, sent: Tensor, turn_of: Mapping[int, Turn]) -> Tensor:
         shape = (len(sent) // len(cohort.members), sent.shape[1])
         data = (turn_of[member.shard.client].payload["gradients"] for member in cohort.members)
-        return torch.from_numpy(np.concatenate([self.codec.decode(each, shape) for each in data]))
+        return torch.from_numpy(np.concatenate([read_values(self.codec, d, shape) for d in data]))
 
     def _activations(
         self,

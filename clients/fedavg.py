@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from fl_lightning.codecs.payload import Payload, checksum, decode_count
+from fl_lightning.codecs.payload import Payload, borrow_plain, checksum, decode_count
 from fl_lightning.data.batches import Shard
 from fl_lightning.models.build import build_model
 from fl_lightning.models.tensors import copy_of, spec_of, tensors_of
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.pipeline import CODECS
 from fl_lightning.wire.pipeline import build_downlink_format, build_uplink, uplink_key
 from fl_lightning.wire.replica import Replica
 from fl_lightning.wire.state import ClientState
+from fl_lightning.wire.stopwatch import coding
 from fl_lightning.wire.uplink import Uplink
 
 from .base import S
@@ -27,6 +29,9 @@ class FedAvgClient(WholeModelClient[S]):
         super().__init__(config, model, device)
         self.spec = spec_of(model)
         self.down = build_downlink_format(config, self.spec)
+        is_plain = config.coding("uplink").codec == CODECS["float32"].path
+        self._only_copies = is_plain and not self.down.coded.shapes
+        """Whether no codec ever sees the received model."""
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
         if (replica := self.receive(payload, shard, state)) is None:
@@ -36,6 +41,9 @@ class FedAvgClient(WholeModelClient[S]):
 
     def receive(self, payload: Payload, shard: Shard, state: ClientState) -> Replica | None:
         """Return the model that a payload leads to, or None if the client lacks its base."""
+        if self._only_copies and "base" not in payload:
+            with coding():
+                return Replica(0, borrow_plain(payload, self.tensors))
         replica = self.down.follow(
             payload,
             shard.client,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload
-from fl_lightning.data.batches import Shard, augment
+from fl_lightning.data.batches import Batches, Shard, augment
 from fl_lightning.models.tensors import Tensors
 from fl_lightning.models.transfers import to_device, to_host
 from fl_lightning.tasks.base import build_task
@@ -91,7 +91,7 @@ class Team:
             )
             plan = torch.from_numpy(rows)[None]
             if self._config.data.augment:
-                plan = torch.cat([plan, torch.cat([m.batches.shifts(step) for m in members], 1)])
+                plan = torch.cat([plan, Batches.shifts([m.batches for m in members], step)])
             plans.append(plan)
             targets.append(self._targets[rows])
         return plans, targets

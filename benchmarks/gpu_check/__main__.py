@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check import families, timing
+from benchmarks.gpu_check import batching, families, timing
 from benchmarks.gpu_check.report import Section
 from fl_lightning.machine import processor_name
 from fl_lightning.models.devices import gpu_problem
@@ -82,6 +82,7 @@ def main() -> int:
         parts = {
             "Tests": lambda: run_tests(arguments.tests),
             "Repeating": lambda: families.check(Path(folder), arguments.simulated),
+            "Batching": lambda: batching.check(Path(folder), scale),
             "Timing": lambda: timing.check(Path(folder), configs, scale),
         }
 

@@ -86,7 +86,10 @@ def check(folder: Path, names: Sequence[str], scale: Scale) -> Iterator[Section]
             ]
         )
     heading = ["Config", "Step, ms", "Bare loop, ms", "Ratio", "Fixed, s", "Round, s", "Run, h"]
-    note = "A step is one batch of every client. Rounds and runs are projected, on `local`."
+    note = (
+        "A step is one batch of every client. The bare loop never batches clients. Rounds and runs "
+        "are projected, on `local`."
+    )
     yield Section("Timing", f"{table(heading, rows)}\n\n{note}")
     yield _projected_sweeps(costs)
 
@@ -94,14 +97,14 @@ def check(folder: Path, names: Sequence[str], scale: Scale) -> Iterator[Section]
 def measure(name: str, folder: Path, scale: Scale) -> Cost:
     ours, bare = [], []
     for steps in scale.steps:
-        config = _shortened(name, folder, scale, steps)
+        config = shortened(name, folder, scale, steps)
         with LocalEngine(Job(config, load_federation(config))) as engine:
             training, is_split = Training(engine), isinstance(config.method, SplitSettings)
             bare_rounds = (split_rounds if is_split else whole_model_rounds)(Bench(config))
             work = [training.run_round, bare_rounds.__next__]
             if steps == scale.steps[0]:
                 work.append(lambda t=training: t.tester.test(t.strategy.models()))
-            times = _best_times(work, scale.repeats)
+            times = best_times(work, scale.repeats)
         ours.append(times[0])
         bare.append(times[1])
         if steps == scale.steps[0]:
@@ -111,7 +114,7 @@ def measure(name: str, folder: Path, scale: Scale) -> Cost:
     return Cost(step, max(0, ours[0] - few * step), bare_step, test_example)
 
 
-def _best_times(work: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+def best_times(work: Sequence[Callable[[], object]], repeats: int) -> list[float]:
     """Time the pieces of work in turns, after one turn to warm up."""
 
     def seconds(piece: Callable[[], object]) -> float:
@@ -124,7 +127,7 @@ def _best_times(work: Sequence[Callable[[], object]], repeats: int) -> list[floa
     return [min(times) for times in zip(*turns, strict=True)]
 
 
-def _shortened(name: str, folder: Path, scale: Scale, steps: int) -> Config:
+def shortened(name: str, folder: Path, scale: Scale, steps: int, **engine: object) -> Config:
     paper, images = read_config(name), folder / "images.npz"
     clients = len(paper.network.shares) if scale.is_tiny else paper.data.clients
     batch_size = 2 if scale.is_tiny else paper.train.batch_size
@@ -134,7 +137,7 @@ def _shortened(name: str, folder: Path, scale: Scale, steps: int) -> Config:
     data |= {"train_size": examples, "test_size": scale.test_size}
     # Random labels must not make the loss diverge, and the test pass is timed by itself.
     train = {"batch_size": batch_size, "local_epochs": 1, "lr": 1e-3, "evaluate_every": 1000}
-    engine = {"name": "local", "device": "cuda"}
+    engine |= {"name": "local", "device": "cuda"}
     return read_config(name, {"data": data, "train": train, "engine": engine})
 
 

@@ -6,6 +6,7 @@ the data, and each side knows from its own model how long a part must be.
 
 import math
 import struct
+import warnings
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -79,16 +80,23 @@ def encode_plain(values: Array) -> bytes:
     return to_numpy(values if backend.is_host else backend.array(values)).tobytes()
 
 
+def plain_view(data: bytes, shape: Sequence[int], dtype: str = "float32") -> np.ndarray:
+    """Return the values where they lie, and so read-only."""
+    length = np.dtype(dtype).itemsize * math.prod(shape)
+    if len(data) != length:
+        expect_length(data, length, f"a tensor of shape {tuple(shape)}")
+    return np.ndarray(shape, dtype, data)
+
+
 def decode_plain(
     data: bytes, shape: Sequence[int], dtype: str = "float32", backend: Backend = NUMPY
 ) -> Array:
     """`backend` must be on the host."""
-    count = math.prod(shape)
-    expect_length(data, np.dtype(dtype).itemsize * count, f"a tensor of shape {tuple(shape)}")
+    view = plain_view(data, shape, dtype)
     # Copied into the backend's own memory: some kernels round differently at another alignment.
-    values = backend.empty(count, dtype)
-    to_numpy(values)[:] = np.frombuffer(data, dtype)
-    return values.reshape(tuple(shape))
+    values = backend.empty(view.size, dtype).reshape(view.shape)
+    to_numpy(values)[...] = view
+    return values
 
 
 def plain_size(tensors: Mapping[str, Array]) -> int:
@@ -111,6 +119,26 @@ def read_plain(
         data, own = part(payload, f"plain/{name}"), like[name]
         values = decode_plain(data, own.shape, _plain_dtype(own), backend_of(own).host)
         tensors[name] = values.to(own.dtype) if is_tensor(own) else values
+    return tensors
+
+
+def borrow_plain(
+    payload: Payload, like: Mapping[str, Array], names: Iterable[str] | None = None
+) -> Arrays:
+    """Do `read_plain` for a reader that only copies or sums the result, and never writes to it.
+
+    Tensors then stay in the payload's memory. NumPy arrays are copied, since users get them.
+    """
+    if not any(map(is_tensor, like.values())):
+        return read_plain(payload, like, names)
+    import torch
+
+    tensors = {}
+    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so
+        for name in like if names is None else names:
+            data, own = part(payload, f"plain/{name}"), like[name]
+            values = torch.from_numpy(plain_view(data, own.shape, _plain_dtype(own)))
+            tensors[name] = values.to(own.dtype)
     return tensors
 
 

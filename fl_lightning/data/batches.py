@@ -1,7 +1,7 @@
 """Shuffling, augmenting and normalising, a whole batch at a time and on the examples' device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -78,11 +78,18 @@ def _margin(images: Tensor) -> int:
     return max(1, min(images.shape[1:3]) // 8)
 
 
-def draw_shifts(count: int, like: Tensor, mirror: bool, generator: torch.Generator) -> Tensor:
-    """Draw on the host how `augment` moves each image: its top, its left, and whether to mirror."""
-    corners = torch.randint(2 * _margin(like) + 1, (2, count), generator=generator)
-    mirrored = torch.rand(1, count, generator=generator) < (0.5 if mirror else 0)
-    return torch.cat([corners, mirrored])
+def draw_shifts(draws: Sequence[Draw], count: int, like: Tensor, mirror: bool) -> Tensor:
+    """Draw on the host how `augment` moves each image: its top, its left, and whether to mirror.
+
+    Each of the `draws` is for a batch of `count` images, and they follow one another.
+    """
+    corners = torch.empty(len(draws), 2, count, dtype=torch.int64)
+    coins, generator = torch.empty(len(draws), 1, count), torch.Generator()
+    places = 2 * _margin(like) + 1
+    for draw, own_corners, own_coins in zip(draws, corners, coins, strict=True):
+        own_corners.random_(places, generator=generator.manual_seed(draw.key))
+        own_coins.uniform_(generator=generator)
+    return torch.cat([corners, coins < (0.5 if mirror else 0)], 1).transpose(0, 1).flatten(1)
 
 
 def augment(images: Tensor, shifts: Tensor) -> Tensor:
@@ -145,12 +152,13 @@ class Batches:
             self._order = epoch, order[: self._count]
         return self._order[1][position * size : (position + 1) * size]
 
-    def shifts(self, step: int) -> Tensor:
-        """Return a step's draws for `augment`."""
-        shard, count = self._shard, self.sizes[step]
-        generator = shard.draw("augment", self._round, step).for_torch()
+    @staticmethod
+    def shifts(alike: Sequence["Batches"], step: int) -> Tensor:
+        """Return a step's draws for `augment`, for clients whose batches are of one size."""
+        shard, count = alike[0]._shard, alike[0].sizes[step]
+        draws = [each._shard.draw("augment", each._round, step) for each in alike]
         mirror = shard.config.data.name not in _NOT_MIRRORED
-        return draw_shifts(count, cast(Tensor, shard.examples.inputs), mirror, generator)
+        return draw_shifts(draws, count, cast(Tensor, shard.examples.inputs), mirror)
 
     def __getitem__(self, step: int) -> Batch:
         shard = self._shard
@@ -160,5 +168,6 @@ class Batches:
             return images[rows].read(labels[rows], shard.draw("augment", self._round, step))
         images = images.index_select(0, rows)
         if shard.config.data.augment:
-            images = augment(images, self.shifts(step).to(images.device, non_blocking=True))
+            shifts = self.shifts([self], step)
+            images = augment(images, shifts.to(images.device, non_blocking=True))
         return shard.normalise(images), labels[rows]

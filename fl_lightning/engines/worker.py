@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from flwr.app import Context, Message, MessageType, RecordDict
 
-from fl_lightning.codecs.payload import Payload, read_plain
+from fl_lightning.codecs.payload import Payload, borrow_plain
 from fl_lightning.data.batches import InOrder, Normalise, Shard, as_batch
 from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import predict
@@ -144,7 +144,7 @@ class Worker:
 
     def _load(self, weights: Payload) -> None:
         tensors = tensors_of(self._model)
-        assign(tensors, read_plain(weights, tensors))
+        assign(tensors, borrow_plain(weights, tensors))
         self._model.eval()
 
     def device_name(self) -> str:

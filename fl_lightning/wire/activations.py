@@ -17,7 +17,7 @@ from torch import Tensor
 from fl_lightning.codecs.base import ArrayCodec
 from fl_lightning.codecs.floats import Float32
 from fl_lightning.codecs.packing import pack, position_bits, unpack
-from fl_lightning.codecs.payload import Payload, WireError, expect_length, part
+from fl_lightning.codecs.payload import Payload, WireError, expect_length, part, plain_view
 from fl_lightning.seeding import Draw
 from fl_lightning.tasks.base import Task
 
@@ -42,6 +42,11 @@ def select(activations: Tensor, kept: int | None) -> list[Tensor]:
         return [values]
     positions = values.detach().abs().topk(kept, sorted=False).indices
     return [values.gather(1, positions), positions]
+
+
+def read_values(codec: ArrayCodec, data: bytes, shape: tuple[int, int]) -> np.ndarray:
+    """Return activations or gradients for a reader that joins them, and so may be read-only."""
+    return plain_view(data, shape) if type(codec) is Float32 else codec.decode(data, shape)
 
 
 class SentBatch(NamedTuple):
@@ -77,7 +82,7 @@ class CutFormat:
 
     def generator(self, draw: Draw) -> torch.Generator | None:
         """Return the generator that `write_values` takes. Float32 needs none."""
-        return None if isinstance(self.codec, Float32) else draw.for_torch()
+        return None if type(self.codec) is Float32 else draw.for_torch()
 
     def write_values(self, values: np.ndarray, generator: torch.Generator | None) -> bytes:
         if generator is None:
@@ -97,7 +102,7 @@ class CutFormat:
         labels = np.frombuffer(data, dtype).reshape(count, *shape)
         if dtype.kind != "f" and labels.max() >= max(2, self.task.spec.outputs):
             raise WireError("the labels are damaged")
-        values = self.codec.decode(part(payload, "activations"), (count, kept or size))
+        values = read_values(self.codec, part(payload, "activations"), (count, kept or size))
         if kept is None:
             return SentBatch(labels, values)
         positions = unpack(part(payload, "positions"), count * kept, position_bits(size))

@@ -1,9 +1,10 @@
 """All that we use of Flower's private API, which is the reason that Flower is pinned."""
 
+import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, Message, Metadata, MetricRecord, RecordDict
 from flwr.app.message import make_message
 from flwr.common.config import flatten_dict, parse_config_args
 from flwr.common.constant import ErrorCode, SType
@@ -39,7 +40,9 @@ __all__ = [
     "make_message",
     "parse_config_args",
     "raw_array",
+    "readdressed",
     "recorddict_compat",
+    "reply_to",
     "set_message_id",
     "update_console_handler",
 ]
@@ -57,8 +60,8 @@ def set_message_id(message: Message, message_id: str) -> None:
     message.metadata.__dict__["_message_id"] = message_id
 
 
-# Flower checks each entry of a record as it is set or read. In a batched step of 50 clients, that
-# took a third of the host's time.
+# Flower checks each entry of a record as it is set or read, and each field of a message. In a
+# batched step of 50 clients, that took a third of the host's time.
 
 _EMPTY = {kind: vars(kind()) for kind in (ArrayRecord, MetricRecord, RecordDict)}
 
@@ -79,3 +82,33 @@ def filled(kind: type[R], entries: dict[str, Any]) -> R:
 def entries_of(record: ArrayRecord | MetricRecord | RecordDict) -> Mapping[str, Any]:
     entries: dict[str, Any] = vars(record)["_data"]
     return entries
+
+
+def readdressed(request: Message, node_id: int, content: RecordDict) -> Message:
+    """Return a request like another, for another node."""
+    return _varied(request, content, _dst_node_id=node_id)
+
+
+def reply_to(request: Message, content: RecordDict) -> Message:
+    """Return `Message(content, reply_to=request)`."""
+    old, now = vars(request.metadata), time.time()
+    return _varied(
+        request,
+        content,
+        _message_id="",
+        _reply_to_message_id=old["_message_id"],
+        _src_node_id=old["_dst_node_id"],
+        _dst_node_id=old["_src_node_id"],
+        _src_task_id=old["_dst_task_id"],
+        _dst_task_id=old["_src_task_id"],
+        _created_at=now,
+        _ttl=old["_created_at"] + old["_ttl"] - now,
+        _delivered_at="",
+    )
+
+
+def _varied(message: Message, content: RecordDict, **fields: Any) -> Message:
+    metadata, varied = Metadata.__new__(Metadata), Message.__new__(Message)
+    vars(metadata).update(vars(message.metadata), **fields)
+    vars(varied).update(_metadata=metadata, _content=content, _error=None)
+    return varied

@@ -6,7 +6,14 @@ from typing import Any
 from flwr.app import ArrayRecord, Message, MessageType, MetricRecord, RecordDict
 
 from fl_lightning.codecs.payload import Payload, WireError
-from fl_lightning.wire.flower_private import entries_of, filled, raw_array
+from fl_lightning.wire.flower_private import (
+    FIRST_NODE_ID,
+    entries_of,
+    filled,
+    raw_array,
+    readdressed,
+    reply_to,
+)
 
 RECORD = "payload"
 _TIME = "coding"
@@ -36,14 +43,12 @@ def requests(payloads: Mapping[int, Payload], round_: int) -> list[Message]:
     """Return a message for each node id. Those with one payload share one record."""
     distinct = {id(payload): payload for payload in payloads.values()}
     records = {key: to_record(payload) for key, payload in distinct.items()}
-    return [
-        Message(records[id(payload)], node_id, MessageType.TRAIN, group_id=str(round_))
-        for node_id, payload in payloads.items()
-    ]
+    first = Message(to_record({}), FIRST_NODE_ID, MessageType.TRAIN, group_id=str(round_))
+    return [readdressed(first, node, records[id(payload)]) for node, payload in payloads.items()]
 
 
 def reply(payload: Payload, to: Message, coding_seconds: float = 0) -> Message:
-    return Message(to_record(payload, coding_seconds), reply_to=to)
+    return reply_to(to, to_record(payload, coding_seconds))
 
 
 def coding_seconds_of(content: RecordDict) -> float:

@@ -65,6 +65,7 @@ class ClientState:
     def _file(self, slot: str, folder: Path) -> Path:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(exist_ok=True)
+        (folder / slot).unlink(missing_ok=True)  # ext4 would flush a replaced file to the disk
         self._slots[slot] = folder / slot
         return folder / slot
 

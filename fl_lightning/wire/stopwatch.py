@@ -16,26 +16,23 @@ _current: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
 
 
 @contextmanager
-def _using(stopwatch: Stopwatch | None) -> Iterator[None]:
-    token = _current.set(stopwatch)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
-@contextmanager
 def coding_time() -> Iterator[Stopwatch]:
     """Sum up all `coding` within this block, less that within an inner block of this kind."""
-    with _using(stopwatch := Stopwatch()):
+    token = _current.set(stopwatch := Stopwatch())
+    try:
         yield stopwatch
+    finally:
+        _current.reset(token)
 
 
 @contextmanager
 def coding() -> Iterator[None]:
     """Mark a block or a function as coding. One within another counts once."""
     stopwatch, began = _current.get(), time.perf_counter()
-    with _using(None):
+    token = _current.set(None)
+    try:
         yield
+    finally:
+        _current.reset(token)
     if stopwatch:
         stopwatch.seconds += time.perf_counter() - began

@@ -7,7 +7,7 @@ from typing import Any
 
 from fl_lightning.codecs.backend import Arrays, Backend, backend_of, difference, moved
 from fl_lightning.codecs.base import Context
-from fl_lightning.codecs.payload import Payload, read_plain, write_plain
+from fl_lightning.codecs.payload import Payload, borrow_plain, write_plain
 from fl_lightning.codecs.spec import ModelSpec
 from fl_lightning.codecs.stage import Stage
 from fl_lightning.wire.rates import read_rate, write_rate
@@ -54,7 +54,7 @@ class Uplink:
         context = Context(key, self.coded, received, _backend(received))
         change, state = self.codec.at_rate(read_rate(payload)).decode(payload, state, context)
         update = {n: x if n in moving else moved(received[n], x) for n, x in change.items()}
-        for name, values in read_plain(payload, received, self.plain).items():
+        for name, values in borrow_plain(payload, received, self.plain).items():
             update[name] = difference(values, received[name]) if name in moving else values
         return update, state
 

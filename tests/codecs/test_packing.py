@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -42,3 +43,12 @@ def test_the_order_is_row_major_in_any_memory_format():
 def test_a_wrong_length_is_an_error(length):
     with pytest.raises(WireError, match=f"must take 4 bytes, but {length} arrived"):
         unpack(bytes(length), 10, 3)
+
+
+@pytest.mark.parametrize("bits", [3, 5, 6, 7])
+def test_a_long_series_of_odd_width_is_numpys_bits_in_a_row(bits):
+    codes = np.random.default_rng(bits).integers(2**bits, size=300_001, dtype=np.uint8)
+    in_a_row = np.unpackbits(codes[:, None], axis=1, count=bits, bitorder="little")
+    data = pack(codes, bits)
+    assert data == np.packbits(in_a_row, bitorder="little").tobytes()
+    assert np.array_equal(unpack(data, len(codes), bits), codes)

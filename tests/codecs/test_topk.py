@@ -40,3 +40,10 @@ def test_entropy_coded_positions_cost_what_a_mask_of_that_density_holds():
 def test_positions_out_of_order_or_range_are_an_error(positions):
     with pytest.raises(WireError, match="positions are damaged"):
         TopK(0.25).decode(bytes(8) + bytes([positions]), [7])
+
+
+@pytest.mark.parametrize("levels", [3, 2**20], ids=["ties", "no ties"])
+def test_the_positions_are_those_of_torchs_topk(levels):
+    values = torch.randint(levels, (500,), generator=torch.Generator().manual_seed(0)).float()
+    expected = values.topk(40, sorted=False).indices.sort().values
+    assert TORCH.largest(values, 40).tolist() == expected.tolist()

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from fl_lightning.data.batches import Batches, Normalise, augment, draw_shifts
+from fl_lightning.seeding import Draw
 from tests.jobs import small_job, small_training
 
 
@@ -30,7 +31,7 @@ def test_augmenting_gives_every_shift_and_nothing_else(mirror):
     crops = [padded[y : y + 8, x : x + 9] for y in range(3) for x in range(3)]
     crops += [crop[:, ::-1] for crop in crops if mirror]
     images = torch.from_numpy(image).expand(400, -1, -1, -1)
-    augmented = augment(images, draw_shifts(400, images, mirror, torch.Generator().manual_seed(0)))
+    augmented = augment(images, draw_shifts([Draw(0, "")], 400, images, mirror))
     assert {one.numpy().tobytes() for one in augmented} == {crop.tobytes() for crop in crops}
 
 

@@ -42,5 +42,6 @@ def test_the_rehearsal_checks_each_family_and_projects_each_sweep(tmp_path):
     assert done.returncode == 0, report
     assert "4 passed" in report
     assert report.count("| yes | yes |") == 6
+    assert len(re.findall(r"^\| \d+ × \d+ .* yes \|$", report, re.M)) == 2
     assert len(re.findall(r"\| (fedbif|heterosfl)/(cifar|svhn)", report)) == 9
     assert sum(map(int, re.findall(r"^\| heterosfl/\S+ \| (\d+) \| \S+ \|$", report, re.M))) == 675
