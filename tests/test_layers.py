@@ -83,6 +83,12 @@ def test_help_and_config_errors_load_nothing_heavy():
     assert {"torch", "numpy", "ray", "flwr", "lightning"}.isdisjoint(loaded)
 
 
+def test_a_server_whose_clients_are_elsewhere_starts_without_lightning():
+    loaded = loaded_after("import fl_lightning.training.runner, fl_lightning.strategies.heterosfl")
+    assert "torch" in loaded
+    assert {"lightning", "torchmetrics"}.isdisjoint(loaded)
+
+
 def test_the_local_engine_works_without_ray():
     loaded = loaded_after(f"import fl_lightning; fl_lightning.run('digits', {SMALL})")
     assert "lightning" in loaded

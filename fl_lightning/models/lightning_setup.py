@@ -1,4 +1,8 @@
-"""Lightning, set up to train one short, silent stretch on one device, many times over."""
+"""Lightning, set up to train one short, silent stretch on one device, many times over.
+
+It is imported only on first use. That takes seconds, and a server whose clients are on Ray never
+needs it.
+"""
 
 import importlib
 import logging
@@ -8,14 +12,15 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.fabric import Fabric
-from lightning.pytorch import LightningModule
-from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from fl_lightning.models.custom import in_training, lightning_package
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+    from lightning.pytorch import LightningModule
 
 _PRECISIONS: dict[str, Any] = {"float32": "32-true", "bf16": "bf16-mixed"}
 _SILENT = {
@@ -74,7 +79,10 @@ def _set_levels(levels: dict[logging.Logger, int]) -> None:
     logger.setLevel(level)  # only once: it visits each of the process's thousand loggers
 
 
-def fabric_on(device: torch.device, precision: str) -> Fabric:
+def fabric_on(device: torch.device, precision: str) -> "Fabric":
+    from lightning.fabric import Fabric
+    from lightning.fabric.plugins.environments import LightningEnvironment
+
     with quietly():
         plugins: list[Any] = [LightningEnvironment()]
         return Fabric(
@@ -110,7 +118,7 @@ def trainer_on(
     return trainer
 
 
-def fit(trainer: Any, module: LightningModule, batches: Iterable[Any], epochs: int = 1) -> None:
+def fit(trainer: Any, module: "LightningModule", batches: Iterable[Any], epochs: int = 1) -> None:
     """Train for so many more epochs: a Trainer counts on from its last `fit`."""
     trainer.fit_loop.max_epochs = trainer.current_epoch + epochs
     with _running():
