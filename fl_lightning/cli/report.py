@@ -77,7 +77,10 @@ def show_report(
     comparison = _compared(runs, sweeps, flags)
     if evaluate:
         comparison = Comparison([_evaluated(run) for run in runs], comparison.options)
-    print(*_lines(tables(comparison)["table"]), sep="\n")
+    laid_out = tables(comparison)
+    print(*_lines(laid_out["table"]), sep="\n")
+    if "curves" in laid_out:
+        print("", *_lines(laid_out["curves"]), sep="\n")
     for run in comparison.left_out[:MOST_LISTED]:
         print(_printable(f"  {run.path}: {run.status}"))
     if more := comparison.left_out[MOST_LISTED:]:

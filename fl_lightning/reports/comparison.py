@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 
 from fl_lightning.errors import InputError
 from fl_lightning.reports.baselines import baselines
+from fl_lightning.reports.curves import Curve, find_curves, saving_at
 from fl_lightning.reports.groups import Group, group_runs, key_named
 from fl_lightning.reports.measures import measures
 from fl_lightning.reports.options import Options
@@ -41,6 +42,7 @@ class Comparison:
         self.columns = [key_named(name, self.groups, "--columns") for name in options.columns]
         self.rows = self._row_keys()
         self._baselines = baselines(options.baseline, self.groups) if options.baseline else {}
+        self.curves = find_curves(self.groups, lambda group: self._mean(group, "bytes"))
 
     def _row_keys(self) -> list[str]:
         """Add to --rows whatever it takes to give each group a cell of its own."""
@@ -74,3 +76,24 @@ class Comparison:
         if paper := published(group.settings, name):
             text += f" [{paper.value:g}]"
         return Figure(text, mean, deviation, len(known), paper)
+
+    def _mean(self, group: Group, name: str) -> float:
+        return self.figure(group, name).mean or 0
+
+    def saving_one_behind(self, curve: Curve) -> Figure:
+        """Return the saving at which a curve is one point behind its baseline.
+
+        For a score that is not in percent, that is 1% of the baseline's.
+        """
+        points = []
+        for group in curve.groups:
+            base = self._baselines.get(group)
+            if base and (difference := self.figure(group, "difference").mean) is not None:
+                point = 1 if self.score.is_share else abs(self._mean(base, self.score.name)) / 100
+                share = self._mean(group, "bytes") / self._mean(base, "bytes")
+                points.append((share, self.score.sign * difference / (point or math.ulp(1))))
+        if not points:
+            return Figure("-")
+        bound, saving = saving_at(points, least=-1)
+        text = f"{bound} {self.measures['saving'].write(saving, None)}".lstrip()
+        return Figure(text, saving)

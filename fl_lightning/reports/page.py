@@ -12,6 +12,11 @@ from fl_lightning.reports.tables import Table
 from fl_lightning.settings.fields import as_text
 
 GENERATOR = '<meta name="generator" content="fl-lightning report">'
+HEADINGS = {
+    "table": "Results",
+    "curves": "Methods at several rates",
+    "all-measures": "All measures",
+}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f1f1f; background: #fff;
   max-width: 78rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }
@@ -56,7 +61,7 @@ def page(
             f'<p class="note">Runs counted: {counted} of {counted + len(left_out)}. '
             f"Made by fl-lightning {fl_lightning.__version__}.</p>",
             *(
-                f"<h2>{'Results' if name == 'table' else 'All measures'}</h2>\n{to_html(table)}\n"
+                f"<h2>{HEADINGS[name]}</h2>\n{to_html(table)}\n"
                 f'<p class="note">{_links(name, "csv", "md", "tex")}</p>'
                 for name, table in tables.items()
             ),

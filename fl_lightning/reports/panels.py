@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fl_lightning.reports.comparison import Comparison
+from fl_lightning.reports.curves import Curve
 from fl_lightning.reports.groups import Group, gathered
 
 LONGEST = 44
@@ -35,26 +36,34 @@ def shortened(text: str, most: int = LONGEST) -> str:
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
 
-def panels(comparison: Comparison) -> list[Panel]:
-    """A panel for each of --columns, so that a line is a row. A crowd is split by its last keys."""
+def panels(comparison: Comparison, curves: Sequence[Curve] = ()) -> list[Panel]:
+    """A panel for each of --columns, so that a line is a row. A crowd is split by its last keys.
+
+    The groups of each of the `curves` share a name and a style.
+    """
+    line_of: dict[Group, Group | Curve] = {g: curve for curve in curves for g in curve.groups}
     groups = [group for group in comparison.groups if group.runs]
     keys = [*comparison.rows, *comparison.columns]
 
+    def name_of(group: Group, among: Sequence[str]) -> str:
+        return line_of.get(group, group).title(among)
+
     def count(among: Sequence[str]) -> int:
-        return len({group.title(among) for group in groups})
+        return len({name_of(group, among) for group in groups})
 
     split: list[str] = []
     for key in [*comparison.columns, *reversed(comparison.rows[1:])]:
         lines = count([other for other in keys if other not in split])
         is_wanted = (key in comparison.columns and comparison.rows) or lines > len(_COLOURS)
-        split += [key] if is_wanted and count([*split, key]) <= MOST_PANELS else []
+        titles = {group.title([*split, key]) for group in groups}
+        split += [key] if is_wanted and len(titles) <= MOST_PANELS else []
 
     named = [key for key in keys if key not in split]
     for key in reversed(named[1:]):  # a long name loses what it can spare
         fewer = [other for other in named if other != key]
-        if count(fewer) == count(named) and any(len(g.title(named)) > LONGEST for g in groups):
+        if count(fewer) == count(named) and any(len(name_of(g, named)) > LONGEST for g in groups):
             named = fewer
-    names = {group: group.title(named) or group.title() for group in groups}
+    names = {group: name_of(group, named) or group.title() for group in groups}
     labels = {name: shortened(name) for name in names.values()}
     if len(set(labels.values())) < len(labels):
         labels = {name: f"{label} ({i})" for i, (name, label) in enumerate(labels.items(), 1)}

@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +16,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from fl_lightning.reports.class_plot import class_figure
 from fl_lightning.reports.comparison import Comparison
+from fl_lightning.reports.curves import unbeaten
+from fl_lightning.reports.groups import Group
 from fl_lightning.reports.measures import Point, curve
 from fl_lightning.reports.panels import Panel, Style, framed, panels
 from fl_lightning.reports.runs import Run
@@ -33,7 +35,8 @@ _LOOK: Any = {
 }
 _BYTES = "Bytes, both ways"
 CAPTIONS = {
-    "frontier": "Final {noun} against all bytes sent. The grey line joins the unbeaten.",
+    "frontier": "Final {noun} against all bytes sent. A line joins the points that are unbeaten: "
+    "among one method's rates or, if it is grey, among all.",
     "bytes": "{title} against the bytes sent so far. Bands are one standard deviation over seeds.",
     "rounds": "{title} by round.",
     "time": "{title} against the simulated time on the links.",
@@ -78,7 +81,8 @@ def _figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
     if not (frame := panels(comparison)):
         return
     quality = f"Test {comparison.score.noun}{' (%)' if comparison.score.is_share else ''}"
-    yield "frontier", framed(frame, partial(_frontier, comparison), _BYTES, quality)
+    by_curve = panels(comparison, comparison.curves)
+    yield "frontier", framed(by_curve, partial(_frontier, comparison), _BYTES, quality)
     for name, field, label in (
         ("bytes", "bytes", _BYTES),
         ("rounds", "round", "Round"),
@@ -118,26 +122,25 @@ def _curves(field: str, axes: Axes, panel: Panel) -> None:
 
 
 def _frontier(comparison: Comparison, axes: Axes, panel: Panel) -> None:
-    points = []
+    points, styles, sign = {}, dict(panel.series), comparison.score.sign
     for group, style in panel.series:
         spent, score = (comparison.figure(group, name) for name in ("bytes", comparison.score.name))
         x, y, spread = spent.mean or 0, score.mean or 0, score.deviation or 0
         axes.plot([x, x], [y - spread, y + spread], color=style["color"], linewidth=1)
         axes.plot(x, y, **style, gid=style["label"], markersize=7, linewidth=0)
-        points.append((x, y))
-    sign = comparison.score.sign
-    best = [(x, sign * y) for x, y in unbeaten([(x, sign * y) for x, y in points])]
-    axes.step(*zip(*best, strict=True), where="post", color="#999999", linewidth=1, zorder=1)
+        points[group] = x, sign * y
+
+    def best_of(groups: Iterable[Group]) -> tuple[list[float], list[float]]:
+        best = unbeaten([points[group] for group in groups])
+        return [x for x, _ in best], [sign * y for _, y in best]
+
+    curves = [own for c in comparison.curves if (own := [g for g in c.groups if g in points])]
+    for groups in curves:
+        axes.plot(*best_of(groups), color=styles[groups[0]]["color"], linewidth=1.3)
+    if not curves:
+        axes.step(*best_of(points), where="post", color="#999999", linewidth=1, zorder=1)
     axes.margins(0.08)
     _log_x(axes, _short_bytes)
-
-
-def unbeaten(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Return the (bytes, score) points that no other point betters on no more bytes."""
-    best: list[tuple[float, float]] = []
-    for point in sorted(points, key=lambda point: (point[0], -point[1])):
-        best += [point] if not best or point[1] > best[-1][1] else []
-    return best
 
 
 def _bits(axes: Axes, panel: Panel) -> None:

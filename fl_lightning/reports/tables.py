@@ -9,6 +9,7 @@ from fl_lightning.reports.measures import curve
 from fl_lightning.reports.runs import FINISHED
 
 Cell = str | Figure
+_MOST_KEYS = 4
 _USUAL = ("difference", "at-budget", "bytes-to-target")
 """What a table with columns shows by default, beside the score. Each exists only through a flag."""
 
@@ -58,12 +59,45 @@ def tables(comparison: Comparison) -> dict[str, Table]:
         )
     else:
         first = _listed(comparison, comparison.rows, asked or found)
-    if not (comparison.columns or asked):
-        return {"table": first}
-    return {
-        "table": first,
-        "all-measures": _listed(comparison, list(comparison.groups[0].keys), found),
-    }
+    laid_out = {"table": first}
+    if comparison.curves and comparison.options.baseline:
+        laid_out["curves"] = _of_curves(comparison)
+    if comparison.columns or asked:
+        laid_out["all-measures"] = _listed(comparison, list(comparison.groups[0].keys), found)
+    return laid_out
+
+
+def _of_curves(comparison: Comparison) -> Table:
+    curves, behind = comparison.curves, "1 point" if comparison.score.is_share else "1%"
+    savings = [comparison.saving_one_behind(curve) for curve in curves]
+    bounds = [figure.text.rpartition(" ")[0] for figure in savings]
+    figures = [replace(figure, text=figure.text.rpartition(" ")[2]) for figure in savings]
+    columns = [
+        Column(("Rates",), [str(len(curve.groups)) for curve in curves]),
+        *([Column(("Bound",), bounds)] if any(bounds) else []),
+        Column((f"Saving at {behind} behind",), figures, "×"),
+    ]
+    caption = (
+        f"The bytes of {comparison.options.baseline} over a method's own, where its mean "
+        f"{comparison.score.noun} is {behind} behind. It is interpolated between two rates, and "
+        "is a bound where all lie on one side."
+    )
+    return Table(caption, [Column(("Method",), [curve.title() for curve in curves])], columns)
+
+
+def _in_view(heads: Sequence[Column]) -> tuple[list[Column], list[Column]]:
+    """Part many keys into those that tell the rows apart, and those that can follow the results."""
+    if len(heads) <= _MOST_KEYS:
+        return list(heads), []
+
+    def rows(columns: Sequence[Column]) -> int:
+        return len(set(zip(*(column.texts for column in columns), strict=True)))
+
+    leading = list(heads)
+    for head in reversed(heads[1:]):
+        others = [other for other in leading if other is not head]
+        leading = others if rows(others) == rows(heads) else leading
+    return leading, [head for head in heads if head not in leading]
 
 
 def _listed(comparison: Comparison, keys: Sequence[str], names: Sequence[str]) -> Table:
@@ -90,7 +124,8 @@ def _listed(comparison: Comparison, keys: Sequence[str], names: Sequence[str]) -
     caption = "Mean ± standard deviation over seeds."
     if shares := [column.title for column in columns if column.unit == "%"]:
         caption += f" In percent: {', '.join(shares)}."
-    return Table(caption, heads, columns, _notes(comparison, columns))
+    leading, trailing = _in_view(heads)
+    return Table(caption, leading, [*columns, *trailing], _notes(comparison, columns))
 
 
 def _laid_out(comparison: Comparison, names: Sequence[str]) -> Table:
@@ -170,4 +205,6 @@ def run_table(comparison: Comparison) -> Table:
         if name != "difference" and any(value is not None for value in values):
             cells = [Figure("-" if v is None else measure.write(v, None), v) for v in values]
             columns.append(Column((measure.title,), cells, measure.unit))
-    return Table("Every run.", heads, [*columns, Column(("Folder",), [str(r.path) for r in runs])])
+    leading, trailing = _in_view(heads)
+    folders = Column(("Folder",), [str(run.path) for run in runs])
+    return Table("Every run.", leading, [*columns, *trailing, folders])

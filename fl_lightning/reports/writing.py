@@ -7,7 +7,7 @@ from pathlib import Path
 from fl_lightning.errors import InputError
 from fl_lightning.reports.comparison import Comparison
 from fl_lightning.reports.formats import to_csv, to_latex, to_markdown
-from fl_lightning.reports.page import GENERATOR, page
+from fl_lightning.reports.page import GENERATOR, HEADINGS, page
 from fl_lightning.reports.plots import CAPTIONS, plots
 from fl_lightning.reports.tables import run_table, tables
 from fl_lightning.runs.files import replacing
@@ -15,7 +15,7 @@ from fl_lightning.runs.files import replacing
 _FILES = (
     "index.html",
     "runs.csv",
-    *(f"{name}.{kind}" for name in ("table", "all-measures") for kind in ("csv", "md", "tex")),
+    *(f"{name}.{kind}" for name in HEADINGS for kind in ("csv", "md", "tex")),
     *(f"{name}.{kind}" for name in CAPTIONS for kind in ("png", "pdf")),
 )
 

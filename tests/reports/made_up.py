@@ -7,22 +7,22 @@ from fl_lightning.runs.folder import RunFolder
 from fl_lightning.settings.reader import read_config
 
 
-def made_up(name, accuracies, settings=None, status="finished"):
-    """Each round sends 100 bytes up and 900 down, and takes 2 seconds."""
+def made_up(name, accuracies, settings=None, status="finished", down=900):
+    """Each round sends 100 bytes up and so many `down`, and takes 2 seconds."""
     rounds = len(accuracies)
     config = read_config("digits", {"train.rounds": rounds} | (settings or {}))
     folder = RunFolder(Path("runs", name))
     folder.path.mkdir(parents=True)
     folder.write_config(config)
     rows = [
-        {"round": n, "accuracy": a, "uplink_bytes": 100, "downlink_bytes": 900}
+        {"round": n, "accuracy": a, "uplink_bytes": 100, "downlink_bytes": down}
         | {"simulated_seconds": 2 * n}
         for n, a in enumerate(accuracies, 1)
     ]
     folder.write_metrics(list(rows[0]), rows)
     summary = {"format": 1, "status": status, "rounds": rounds, "config": config.to_dict()}
     summary |= {"best_accuracy": max(filter(None, accuracies)), "saving": 4.0}
-    summary |= {"uplink_bytes": 100 * rounds, "downlink_bytes": 900 * rounds}
+    summary |= {"uplink_bytes": 100 * rounds, "downlink_bytes": down * rounds}
     folder.write_summary(summary | {"uplink_bits_per_parameter": 1.0})
     return folder.path
 
