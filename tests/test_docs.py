@@ -1,12 +1,20 @@
 import re
 import runpy
 
+import fl_lightning
 from tests.jobs import REPOSITORY
 
 
 def test_the_settings_reference_is_current():
     generator = runpy.run_path(str(REPOSITORY / "docs/generate_settings.py"))
     assert generator["PAGE"].read_text() == generator["page"](), "run docs/generate_settings.py"
+
+
+def test_the_api_reference_is_current_and_whole():
+    generator = runpy.run_path(str(REPOSITORY / "docs/generate_api.py"))
+    text = generator["PAGE"].read_text()
+    assert text == generator["page"](), "run docs/generate_api.py"
+    assert sorted(re.findall(r"^### `(\w+)`", text, re.MULTILINE)) == sorted(fl_lightning.__all__)
 
 
 def test_links_between_pages_lead_somewhere():

@@ -6,6 +6,8 @@ import sys
 import pytest
 
 import fl_lightning
+from fl_lightning.sweeps.file import read_sweep
+from fl_lightning.sweeps.plan import plan
 from tests.jobs import REPOSITORY, outcome, simulate, small_run
 from tests.tasks.jobs import save_checkpoint
 
@@ -81,3 +83,14 @@ def test_lora_lowers_a_language_models_perplexity(tmp_path):
     rows = fl_lightning.run(EXAMPLES / "lora_language_model.toml", job).metrics
     assert rows[3]["perplexity"] < rows[1]["perplexity"]
     assert rows[3]["worst_perplexity"] >= rows[3]["perplexity"]
+
+
+def test_the_comparison_sets_a_users_codec_beside_ours_in_both_directions():
+    runs = {
+        run.labels["method"]: run.config for run in plan(read_sweep(EXAMPLES / "compare.toml"), {})
+    }
+    assert (
+        runs["Mine"].uplink.codec
+        == runs["Mine"].downlink.codec
+        == f"{EXAMPLES}/new_codec.py:Ternary"
+    )

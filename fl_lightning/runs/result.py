@@ -11,13 +11,17 @@ from fl_lightning.settings.tasks import Score
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run."""
+    """A finished run.
+
+    Attributes:
+        folder: The run folder.
+        summary: The content of summary.json.
+        metrics: The rows of metrics.csv as the run wrote them, with None for an empty cell.
+    """
 
     folder: Path
     summary: Mapping[str, Any]
-    """The content of summary.json."""
     metrics: Sequence[Row]
-    """The rows of metrics.csv as the run wrote them, with None for an empty cell."""
 
     @property
     def accuracy(self) -> float:

@@ -8,6 +8,13 @@ from fl_lightning.settings.sections import TrainSettings
 
 
 class MethodSettings(Section):
+    """The `[method]` table. Each annotated field of a subclass is a key, checked by pydantic.
+
+    Example:
+        class Settings(fl_lightning.MethodSettings):
+            threshold: float = 0.5
+    """
+
     name: str
     """The method."""
 

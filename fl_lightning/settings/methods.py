@@ -12,7 +12,7 @@ from fl_lightning.settings.pipeline import CODECS
 class Method:
     """A whole method: subclasses of `Strategy`, `Client` and `MethodSettings`.
 
-    The table below names its classes by import path, so that reading it loads no torch.
+    The built-in ones name their classes by import path, so that listing them loads no torch.
     """
 
     strategy: Any
