@@ -7,6 +7,7 @@ from fl_lightning.codecs.codes import write_codes
 from fl_lightning.codecs.payload import Payload, checksum, decode_count, read_plain, write_plain
 from fl_lightning.data.batches import Shard
 from fl_lightning.models.tensors import Tensors, bit_trained
+from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
@@ -25,7 +26,7 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         super().__init__(config, model, device)
         self.storage = STORAGE[self.settings.virtual_dtype]
-        self.quantized = bit_trained(model, last=self.settings.quantize == "all")
+        self.quantized = bit_trained(model, self.settings.quantize)
         self.plain = [name for name in self.tensors if name not in self.quantized]
         self._last: tuple[tuple[Payload, range], _Decoded] | None = None
 
@@ -36,10 +37,13 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
             held = state.get("codes") or {}
             if decode_count(payload["base"]) != decode_count(checksum(held)):
                 return {"stale": payload["base"]}
-        active = active_positions(round_, self.settings.bits, self.settings.active_bits)
+        active = active_positions(self.settings, self.config.seed, round_)
         coded, received = self._read(payload, active, held)
         generator = shard.draw("virtual bits", round_).for_torch(self.device)
-        magnitudes = {i: state.get(f"bit{i}") or self._drawn(i, coded, generator) for i in active}
+        source = generator
+        if self.settings.virtual == "shared":
+            source = Draw(self.config.seed, "virtual bits", round_).for_torch(self.device)
+        magnitudes = {i: state.get(f"bit{i}") or self._drawn(i, coded, source) for i in active}
         trained = {
             name: VirtualBits(
                 self.tensors[name],

@@ -36,9 +36,9 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
 
     def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
-        self.quantized = bit_trained(model, last=self.settings.quantize == "all")
+        self.quantized = bit_trained(model, self.settings.quantize)
         if not self.quantized:
-            log.warning("FedBiF has no weight to quantize here; method.quantize=all adds the last")
+            log.warning("FedBiF has no weight to quantize here; try method.quantize=all")
         self.plain = [name for name in self.weights if name not in self.quantized]
         self.sent: dict[str, CodedTensor] = {}
         self.last_codes: Tensors = {}
@@ -83,7 +83,7 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
         self.ledger.forget(client)
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
-        active = active_positions(round_, self.settings.bits, self.settings.active_bits)
+        active = active_positions(self.settings, self.config.seed, round_)
         entropy, answered = self.settings.entropy, set()
         received = {name: coded.field(active) for name, coded in self.sent.items() if entropy}
 

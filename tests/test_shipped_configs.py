@@ -12,6 +12,7 @@ def test_a_papers_config_trains_its_real_model(name):
     clients = len(read_config(name).network.shares)
     small = {"data.name": "digits", "data.clients": clients, "data.train_size": 4 * clients}
     small |= {"data.test_size": 4, "train.rounds": 1, "train.local_epochs": 1}
+    small |= {"train.clients_per_round": "all"}
     result = fl_lightning.run(name, small | {"engine.name": "local", "engine.device": "cpu"})
     assert math.isfinite(result.metrics[-1]["loss"])
     if name.startswith("fedbif"):

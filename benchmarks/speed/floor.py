@@ -62,7 +62,7 @@ def virtual_bits(model: nn.Module, device: torch.device) -> list:
     build = import_object("clients.virtual_bits:VirtualBits")
     storage = import_object("clients.virtual_bits:STORAGE")["float32"]
     generator, trained = torch.Generator(device), []
-    for weight in map(model.get_parameter, bit_trained(model, last=False)):
+    for weight in map(model.get_parameter, bit_trained(model, "hidden")):
         coded = CodedTensor.quantize(weight.detach(), 4, generator)
         received = import_object("clients.virtual_bits:Received").of(coded, range(3, 4), weight)
         trained.append(build(weight, received, {3: weight.detach().abs()}, storage, generator))

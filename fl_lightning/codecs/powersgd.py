@@ -21,6 +21,9 @@ class PowerSGD(ModelCodec):
     """
 
     rank: Annotated[int, Field(ge=1, le=1024, description="The rank of each matrix's change.")] = 2
+    dense_up_to: Annotated[
+        int, Field(ge=0, description="A tensor of up to this many values is sent whole.")
+    ] = 0
 
     def encode(self, change: Arrays, state: Any, context: Context) -> tuple[dict[str, bytes], Any]:
         rng, payload, kept = np.random.default_rng(context.key), {}, state or {}
@@ -49,8 +52,10 @@ class PowerSGD(ModelCodec):
         return change, state
 
     def _is_factored(self, shape: tuple[int, ...]) -> bool:
-        """Vectors, and matrices no larger than their factors, travel plainly."""
-        return len(shape) > 1 and self.rank * (shape[0] + math.prod(shape[1:])) < math.prod(shape)
+        """Vectors, small matrices and those no larger than their factors travel plainly."""
+        if len(shape) < 2 or (count := math.prod(shape)) <= self.dense_up_to:
+            return False
+        return self.rank * (shape[0] + math.prod(shape[1:])) < count
 
 
 def _orthonormal(vectors: np.ndarray) -> np.ndarray:

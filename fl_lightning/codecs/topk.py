@@ -26,10 +26,13 @@ class TopK(ArrayCodec):
 
     fraction: float
     entropy: bool = False
+    dense_up_to: int = 0
 
     def encode(self, tensor: Array, generator: Any) -> bytes:
         backend, values = backend_of(tensor), tensor.reshape(-1)
         count = len(values)
+        if count <= self.dense_up_to:
+            return encode_plain(values)
         positions = backend.largest(abs(values), self._kept(count))
         mask = backend.empty(count, "uint8")
         mask[:] = 0
@@ -42,11 +45,14 @@ class TopK(ArrayCodec):
 
     def decode(self, data: bytes, shape: Sequence[int], backend: Backend = NUMPY) -> Array:
         count = math.prod(shape)
-        kept = self._kept(count)
-        header = data[: 4 * kept]
+        is_dense = count <= self.dense_up_to
+        kept = count if is_dense else self._kept(count)
+        header = data if is_dense else data[: 4 * kept]
         values = decode_plain(header, [kept])
         if not np.isfinite(values).all():
             raise WireError("the values are damaged")
+        if is_dense:
+            return backend.array(values).reshape(tuple(shape))
         positions = self._positions(data[4 * kept :], count, header)
         if len(positions) != kept or positions[-1] >= count or (np.diff(positions) <= 0).any():
             raise WireError("the positions are damaged")

@@ -45,9 +45,20 @@ def build_model(config: Config, task: TaskSpec) -> nn.Module:
             model = build_own(config.objects["model"], task)
         else:
             model = _ARCHITECTURES[settings.name](task, settings)
+            if settings.init != "auto":
+                _start_convolutions(model, settings.init)
         if isinstance(config.method, SplitSettings):
             return prepared_for_split(model, config, task)
     return model
+
+
+def _start_convolutions(model: nn.Module, init: float | str) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            if init == "kaiming":
+                nn.init.kaiming_normal_(layer.weight)
+            else:
+                nn.init.normal_(layer.weight, std=float(init))
 
 
 def meta_model(config: Config, task: TaskSpec) -> nn.Module:

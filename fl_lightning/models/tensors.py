@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from fl_lightning.codecs.spec import ModelSpec
 
@@ -114,6 +115,10 @@ def layer_weights(model: nn.Module, *, last: bool = True) -> list[str]:
     return list(dict.fromkeys(names[id(weight)] for weight in chosen if weight.requires_grad))
 
 
-def bit_trained(model: nn.Module, *, last: bool) -> list[str]:
+def bit_trained(model: nn.Module, quantize: str) -> list[str]:
     """Name what FedBiF quantizes in a first model. A tensor of zeros would have no grid."""
-    return [name for name in layer_weights(model, last=last) if model.get_parameter(name).any()]
+    names = layer_weights(model, last=quantize != "hidden")
+    if quantize == "convolutions":
+        kernels = {id(layer.weight) for layer in model.modules() if isinstance(layer, _ConvNd)}
+        names = [name for name in names if id(model.get_parameter(name)) in kernels]
+    return [name for name in names if model.get_parameter(name).any()]

@@ -11,9 +11,14 @@ _ADDED = {
     **{"task.metrics": ["auto"], "data.target": [], "data.text": [], "data.client_column": ""},
     **{"model.checkpoint": "", "model.lora": 0, "train.precision": "float32"},
     **{"train.proximal": 0.0, "train.optimizer": "sgd", "train.clip_norm": 0.0},
-    **{"train.local_steps": "auto", "data.window": []},
+    **{"train.local_steps": "auto", "data.window": [], "model.init": "auto"},
 }
 """Settings that earlier runs do not have on record, and what they were then."""
+_ADDED_TO_METHODS = {
+    "signsgd": {"method.chain": False},
+    "fedbif": {"method.order": "descending"},
+    "topk": {"method.dense_up_to": 0},
+}
 _CIRCUMSTANCES = ("format", "engine.", "data.root", "train.round_timeout", "train.min_replies")
 
 
@@ -23,11 +28,10 @@ def deciding_settings(document: Mapping[str, Any]) -> dict[str, Any]:
     A user's file may have moved. Its fingerprint tells whether it has also changed.
     """
     settings = flatten(document)
-    settings |= {key: value for key, value in _ADDED.items() if key not in settings}
+    added = _ADDED | _ADDED_TO_METHODS.get(settings.get("method.name", ""), {})
+    settings |= {key: value for key, value in added.items() if key not in settings}
     if settings["data.window"] == [0, 65536]:  # the data's fingerprint tells if that differs
         settings["data.window"] = []
-    if settings.get("method.name") == "signsgd":
-        settings.setdefault("method.chain", False)
     return {
         key: ":" + short_name(value)
         if key.endswith((".name", ".codec")) and is_reference(value)

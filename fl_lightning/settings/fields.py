@@ -77,12 +77,17 @@ def _number(value: Any) -> float | None:
     return number if abs(number) <= _FLOAT32_MAX else None  # false for NaN too
 
 
+def _alternatives(word: str | tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+    """Return the words that may stand for a number, and how an error lists them."""
+    words = (word,) if isinstance(word, str) else word
+    return words, "".join(f', or "{each}"' for each in words)
+
+
 def whole(
     low: int, high: int | None = None, *, word: str | tuple[str, ...] = ()
 ) -> BeforeValidator:
     """A whole number from `low` to `high`, or else `word` or one of several."""
-    words = (word,) if isinstance(word, str) else word
-    alternative = "".join(f', or "{each}"' for each in words)
+    words, alternative = _alternatives(word)
 
     def check(value: Any) -> int | str:
         if spelled := match_name(value, words):
@@ -104,16 +109,16 @@ def real(
     at_least: float | None = None,
     below: float | None = None,
     at_most: float | None = None,
-    word: str | None = None,
+    word: str | tuple[str, ...] = (),
 ) -> BeforeValidator:
-    """A finite number within the given bounds, or else `word`."""
+    """A finite number within the given bounds, or else `word` or one of several."""
     bounds = {"above": above, "at least": at_least, "below": below, "at most": at_most}
     span = " and ".join(f"{name} {bound:g}" for name, bound in bounds.items() if bound is not None)
-    alternative = f', or "{word}"' if word else ""
+    words, alternative = _alternatives(word)
 
     def check(value: Any) -> float | str:
-        if word and match_name(value, [word]):
-            return word
+        if spelled := match_name(value, words):
+            return spelled
         number = _number(value)
         if (
             number is None

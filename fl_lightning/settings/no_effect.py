@@ -73,6 +73,11 @@ _JOB_RULES = (
         "it needs model.name=cnn or mlp",
     ),
     Rule(
+        ("model.init",),
+        lambda job: job.model.is_external or job.model.name == "mlp",
+        "it needs a built-in model with convolutions, such as model.name=cnn",
+    ),
+    Rule(
         ("model.checkpoint", "model.lora", "data.max_tokens"),
         lambda job: job.model.name != "huggingface",
         "it needs model.name=huggingface",

@@ -124,6 +124,9 @@ class ModelSettings(Section):
     widths: Annotated[tuple[Annotated[int, whole(1, 8192)], ...], listed(16)] = (16, 32, 64)
     """For `cnn`, the channels of each convolution. For `mlp`, the units of each hidden layer,
     which are 128 and 64 by default."""
+    init: Annotated[float | str, real(above=0, word=("auto", "kaiming"))] = "auto"
+    """How a built-in model's convolutions start. `auto` is PyTorch's default, `kaiming` a Gaussian
+    with a variance of 2 / fan-in, and a number the standard deviation of a Gaussian."""
     cut: Annotated[int | Literal["auto"], whole(0, word="auto")] = "auto"
     """Split methods only: the convolutions (for ResNet20, the blocks) on the client. `auto` is 3
     for VGG11, 5 for ResNet20, and all but the last for `cnn` and `mlp`. Of your own `nn.Sequential`

@@ -46,6 +46,8 @@ class FedDQSettings(UpdateSettings):
 class TopKSettings(UpdateSettings):
     fraction: Annotated[float, real(above=0, at_most=1)] = 0.05
     """The share of each tensor's update that is sent."""
+    dense_up_to: Annotated[int, whole(0)] = 0
+    """A tensor of up to this many values is sent whole. It costs little, and acts on much."""
 
 
 class QSGDSettings(UpdateSettings):
@@ -113,12 +115,16 @@ class FedBiFSettings(QuantizingSettings):
     """Bits of each weight on the downlink, 2 to 8."""
     active_bits: Annotated[int, whole(1, 8)] = 1
     """Bits of each weight that are trained and uploaded in a round."""
-    virtual: Annotated[str, one_of("inherit", "redraw")] = "inherit"
-    """Whether a client keeps its virtual bits' magnitudes (`inherit`) or not (`redraw`)."""
+    order: Annotated[str, one_of("descending", "random")] = "descending"
+    """Which bit a round trains: each in turn from the highest (`descending`), or a `random` one."""
+    virtual: Annotated[str, one_of("inherit", "redraw", "shared")] = "inherit"
+    """Whether a client keeps its virtual bits' magnitudes (`inherit`), draws its own each round
+    (`redraw`), or draws the same as all others each round (`shared`)."""
     virtual_dtype: Annotated[str, one_of(*VIRTUAL_BYTES)] = "float32"
     """How virtual bits are stored: `float32`, `float16`, `bfloat16` or `float8`."""
-    quantize: Annotated[str, one_of("hidden", "all")] = "hidden"
-    """Which convolutions and linear layers are quantized: `all`, or all but the last (`hidden`)."""
+    quantize: Annotated[str, one_of("hidden", "all", "convolutions")] = "hidden"
+    """Which convolutions and linear layers are quantized: `all`, all but the last (`hidden`), or
+    only the `convolutions`."""
 
     @model_validator(mode="after")
     def _active_bits_exist(self) -> Self:
@@ -127,7 +133,7 @@ class FedBiFSettings(QuantizingSettings):
         return self
 
     def models_kept(self, turns: int) -> float:
-        positions = 0 if self.virtual == "redraw" else min(self.bits, turns * self.active_bits)
+        positions = min(self.bits, turns * self.active_bits) if self.virtual == "inherit" else 0
         last_codes = int(self.entropy)
         return (positions * VIRTUAL_BYTES[self.virtual_dtype] + last_codes) / 4
 

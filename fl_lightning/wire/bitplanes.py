@@ -11,15 +11,22 @@ from fl_lightning.codecs.backend import backend_of
 from fl_lightning.codecs.codes import read_codes, write_codes
 from fl_lightning.codecs.payload import Payload, decode_number, encode_number, part
 from fl_lightning.codecs.rounding import round_to_codes
+from fl_lightning.seeding import Draw
+from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.stopwatch import coding
 
 
-def active_positions(round_: int, bits: int, active_bits: int) -> range:
-    """Return the bit positions trained in a round (from 1), the most significant group first.
+def active_positions(settings: FedBiFSettings, seed: int, round_: int) -> range:
+    """Return the bit positions that all clients train in a round, which counts from 1.
 
-    Where `active_bits` does not divide `bits`, the last group overlaps the one before.
+    Where `active_bits` does not divide `bits`, the lowest group overlaps the one above it.
     """
-    turn = (round_ - 1) % math.ceil(bits / active_bits)
+    bits, active_bits = settings.bits, settings.active_bits
+    groups = math.ceil(bits / active_bits)
+    if settings.order == "random":
+        turn = int(Draw(seed, "active bits", round_).for_numpy().integers(groups))
+    else:
+        turn = (round_ - 1) % groups
     lowest = max(0, bits - (turn + 1) * active_bits)
     return range(lowest, lowest + active_bits)
 

@@ -3,6 +3,7 @@ import torch
 from fl_lightning.clients.virtual_bits import STORAGE, Received, VirtualBits, inherited_bound
 from torch import nn
 
+from fl_lightning.clients import fedbif
 from fl_lightning.codecs.trees import load_tree
 from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.wire.bitplanes import CodedTensor
@@ -61,9 +62,19 @@ def test_a_client_keeps_one_magnitude_a_weight_and_position_in_the_chosen_format
     assert sum(t.nbytes for slot in kept for t in slot.values()) == 4 * (36 + 288 + 320) * size
 
 
-def test_redrawing_needs_no_client_state():
-    training = small_training({"method.virtual": "redraw"})
+@pytest.mark.parametrize(("virtual", "draws"), [("redraw", 3 * 3), ("shared", 3)])
+def test_redrawing_is_for_each_client_or_for_all_and_needs_no_state(virtual, draws, monkeypatch):
+    seen, draw = set(), fedbif.first_magnitudes
+
+    def watched(weight, bound, generator):
+        magnitudes = draw(weight, bound, generator)
+        seen.add(magnitudes.numpy().tobytes())
+        return magnitudes
+
+    monkeypatch.setattr(fedbif, "first_magnitudes", watched)
+    training = small_training({"method.virtual": virtual})
     finish(training)
+    assert len(seen) == 3 * draws  # three weight tensors; there are three rounds and three clients
     assert list(training.engine.snapshot()) == []
 
 

@@ -63,6 +63,13 @@ def test_powersgd_converges_to_the_truncated_svd(rank):
     assert size == 4 * rank * (30 + 40)
 
 
+def test_powersgd_can_send_a_small_matrix_whole():
+    matrix = np.eye(20, dtype=np.float32)
+    decoded, size, _ = through(PowerSGD(1, dense_up_to=400), matrix)
+    assert (decoded.tolist(), size) == (matrix.tolist(), 4 * 400)
+    assert through(PowerSGD(1, dense_up_to=399), matrix)[1] == 4 * (20 + 20)
+
+
 def test_powersgd_recovers_from_a_change_of_zero_or_of_low_rank():
     low, state = np.outer(np.arange(20), np.ones(20)), None
     for key, matrix in enumerate([0 * low, low, low + low.T]):

@@ -47,3 +47,13 @@ def test_the_positions_are_those_of_torchs_topk(levels):
     values = torch.randint(levels, (500,), generator=torch.Generator().manual_seed(0)).float()
     expected = values.topk(40, sorted=False).indices.sort().values
     assert TORCH.largest(values, 40).tolist() == expected.tolist()
+
+
+def test_a_small_tensor_can_be_sent_whole_and_without_positions():
+    codec, tensor = TopK(0.25, dense_up_to=4), torch.tensor([[1.0, -5.0], [0.5, 3.0]])
+    data = codec.encode(tensor, None)
+    assert data == struct.pack("<4f", 1, -5, 0.5, 3)
+    assert torch.equal(codec.decode(data, (2, 2), TORCH), tensor)
+    assert len(codec.encode(torch.arange(5.0), None)) == 2 * 4 + 1
+    with pytest.raises(WireError):
+        codec.decode(data + bytes(4), (2, 2))

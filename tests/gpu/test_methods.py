@@ -27,6 +27,7 @@ PIPELINES = [
 OPTIONS = [
     {"method.name": "fedbif", "method.entropy": True, "method.virtual_dtype": "float8"},
     {"method.name": "fedbif", "train.precision": "bf16", "method.virtual": "redraw"},
+    {"method.name": "fedbif", "method.virtual": "shared", "method.order": "random"},
     {"method.name": "qsgd", "method.entropy": True, "method.error_feedback": True},
     {"method.name": "topk", "method.entropy": True, "method.error_feedback": True},
     {"method.name": "heterosfl", "method.activation_bits": 6, "train.precision": "bf16"},

@@ -63,3 +63,12 @@ def test_resnet18_is_torchvisions_with_a_small_stem():
     theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.state_dict().values(), strict=True)))
     images = torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(ours(images), theirs(images))
+
+
+@pytest.mark.parametrize(
+    ("init", "deviation"), [("auto", (3 * 288) ** -0.5), ("kaiming", 1 / 12), (0.01, 0.01)]
+)
+def test_convolutions_start_as_asked_and_other_layers_as_ever(init, deviation):
+    model = model_for({"model.init": init})
+    assert model.block3.conv.weight.std().item() == pytest.approx(deviation, rel=0.02)
+    assert torch.equal(model.classifier.weight, model_for({}).classifier.weight)

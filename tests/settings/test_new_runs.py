@@ -52,6 +52,7 @@ def sweep(text, overrides=None):
         ("train.server_lr=0.1", "method.name=sfl"),
         ("model.cut=1", "method.name=sfl"),
         ("model.widths=8 model.name=vgg11", "model.name=cnn"),
+        ("model.init=0.01 model.name=mlp", "model.name=cnn"),
         ("data.alpha=0.5", "data.partition=dirichlet"),
         ("data.image_size=8", "data.name=folder"),
         ("data.root=images", "data.name=mnist"),

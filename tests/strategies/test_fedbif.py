@@ -2,9 +2,11 @@ import math
 
 import pytest
 import torch
+from torch import nn
 
 import fl_lightning
 from fl_lightning.codecs.packing import pack, unpack
+from fl_lightning.models.tensors import bit_trained
 from tests.jobs import finish, reference_job, small_training
 from tests.strategies.by_hand import reply_of, strategy_over
 
@@ -64,6 +66,8 @@ def test_bytes_on_the_reference_job():
     "settings",
     [
         {"method.virtual": "redraw"},
+        {"method.virtual": "shared", "model.init": 0.01},
+        {"method.order": "random"},
         {"method.active_bits": 2},
         *({"method.virtual_dtype": dtype} for dtype in ("float16", "bfloat16", "float8")),
     ],
@@ -85,3 +89,10 @@ def test_sparsity_is_the_share_of_codes_that_mean_zero():
 def test_a_uniform_first_model_has_one_code_in_sixteen_at_zero():
     strategy = small_training({"model.widths": [64, 128]}).strategy
     assert strategy.initial_sparsity == pytest.approx(1 / 16, abs=0.005)
+
+
+def test_only_convolutions_leaves_a_hidden_linear_layer_alone():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Linear(2, 2), nn.Linear(2, 2))
+    assert bit_trained(model, "convolutions") == ["0.weight"]
+    assert bit_trained(model, "hidden") == ["0.weight", "1.weight"]
+    assert bit_trained(model, "all") == ["0.weight", "1.weight", "2.weight"]

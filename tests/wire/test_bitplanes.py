@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
 
 
@@ -43,4 +44,12 @@ def test_frozen_leaves_out_the_active_bits():
     ],
 )
 def test_active_bits_run_from_the_most_significant_down(active_bits, cycle):
-    assert [list(active_positions(r + 1, 4, active_bits)) for r in range(len(cycle))] == cycle
+    settings = FedBiFSettings(name="fedbif", active_bits=active_bits)
+    assert [list(active_positions(settings, 0, r + 1)) for r in range(len(cycle))] == cycle
+
+
+def test_a_random_order_is_even_and_follows_the_seed():
+    settings = FedBiFSettings(name="fedbif", order="random")
+    first, other = ([active_positions(settings, s, r)[0] for r in range(1, 401)] for s in (0, 1))
+    assert all(70 < first.count(position) < 130 for position in range(4))
+    assert first != other
