@@ -35,7 +35,7 @@ def call(name: str, function: Callable[..., Any]) -> str:
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
     ]
     text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
-    return name + re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", text)
+    return name + re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", text).replace("'", '"')
 
 
 def markdown(docstring: str) -> str:

@@ -68,7 +68,9 @@ class Cost:
 
 
 def paper_configs() -> list[str]:
-    return [name for name in shipped_configs() if name.startswith(PAPERS)]
+    """Name the papers' jobs that need a GPU."""
+    names = [name for name in shipped_configs() if name.startswith(PAPERS)]
+    return [name for name in names if read_config(name).data.name in SIZES]
 
 
 def check(folder: Path, names: Sequence[str], scale: Scale) -> Iterator[Section]:
