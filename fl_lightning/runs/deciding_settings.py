@@ -14,7 +14,7 @@ _ADDED = {
     **{"train.local_steps": "auto", "data.window": [], "model.init": "auto"},
 }
 """Settings that earlier runs do not have on record, and what they were then."""
-_ADDED_TO_METHODS = {
+_ADDED_TO_METHODS: dict[str, dict[str, Any]] = {
     "signsgd": {"method.chain": False},
     "fedbif": {"method.order": "descending"},
     "topk": {"method.dense_up_to": 0},
