@@ -61,6 +61,7 @@ def combinations():
     list(combinations()),
     ids=lambda job: "-".join(str(v).rpartition(":")[2] for v in job.values()),
 )
+@pytest.mark.slow
 def test_with_sampled_and_absent_clients_it_resumes_exactly_and_replicas_agree(job):
     whole, training = small_training(SAMPLED | job), small_training(SAMPLED | job)
     while not training.finished:

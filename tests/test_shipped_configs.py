@@ -8,6 +8,7 @@ from fl_lightning.settings.reader import read_config
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if "/" in name])
+@pytest.mark.slow
 def test_a_papers_config_trains_its_real_model(name):
     clients = len(read_config(name).network.shares)
     small = {"data.name": "digits", "data.clients": clients, "data.train_size": 4 * clients}

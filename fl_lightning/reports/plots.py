@@ -136,7 +136,8 @@ def _frontier(comparison: Comparison, axes: Axes, panel: Panel) -> None:
 
     curves = [own for c in comparison.curves if (own := [g for g in c.groups if g in points])]
     for groups in curves:
-        axes.plot(*best_of(groups), color=styles[groups[0]]["color"], linewidth=1.3)
+        line = {key: styles[groups[0]][key] for key in ("color", "linestyle")}
+        axes.plot(*best_of(groups), **line, linewidth=1.3)
     if not curves:
         axes.step(*best_of(points), where="post", color="#999999", linewidth=1, zorder=1)
     axes.margins(0.08)

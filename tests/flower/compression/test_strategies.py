@@ -9,6 +9,7 @@ from tests.flower.compression.digits import MODS, STRATEGIES, compare, first_mod
 
 
 @pytest.mark.parametrize("name", ["FedYogi", "Krum", "server-side fixed clipping", "SCAFFOLD"])
+@pytest.mark.slow
 def test_a_strategy_ends_near_its_uncompressed_loss(name):
     plain, compressed, saving = compare(name, seed=0, rounds=10)
     assert compressed < 1.1 * plain

@@ -145,6 +145,7 @@ app = ClientApp(lambda context: Client().to_client(), mods=[CompressionMod(), se
 """
 
 
+@pytest.mark.slow
 def test_a_legacy_app_is_compressed_and_secure_aggregation_is_left_alone():
     result = simulate(*write_app(LEGACY_SERVER, LEGACY_CLIENT), "--num-supernodes", 3)
     assert result.returncode == 0, result.stderr
@@ -159,6 +160,7 @@ def test_a_legacy_app_is_compressed_and_secure_aggregation_is_left_alone():
     assert "the nodes use secure aggregation" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_mod_works_in_an_app_with_its_own_strategies_and_clients():
     example = (REPOSITORY / "examples/compressed-app/digits_app.py").read_text()
     app = write_app("from clients.base import server as app", f"{example}\napp = client")
