@@ -74,8 +74,9 @@ def test_bytes_on_the_reference_job():
     ids=str,
 )
 def test_every_setting_learns(settings):
-    rows = finish(small_training(settings | {"data.train_size": 400, "train.rounds": 8}))
-    assert rows[-1]["accuracy"] > 0.6
+    rows = finish(small_training(settings | {"data.train_size": 400, "train.rounds": 16}))
+    # One round's accuracy swings with the bit cycle, and with how the CPU rounds.
+    assert max(row["accuracy"] for row in rows) > 0.75
 
 
 def test_sparsity_is_the_share_of_codes_that_mean_zero():
