@@ -117,7 +117,9 @@ def print_result(result: Result) -> None:
         lines["worst"] = f"{score.text(worst)}, on one client's own test set"
     for way in ("uplink", "downlink"):
         bits = summary[f"{way}_bits_per_parameter"]
-        lines[way] = f"{format_bytes(summary[f'{way}_bytes'])} ({bits:.2f} bits per parameter)"
+        # Frozen parameters count too, so an adapter's rate may be far below a hundredth.
+        rate = f"{bits:.2f}" if bits >= 0.1 else f"{bits:.2g}"
+        lines[way] = f"{format_bytes(summary[f'{way}_bytes'])} ({rate} bits per parameter)"
     if summary.get("saving") is not None:
         lines["saving"] = f"{summary['saving']:.1f}× over float32"
     elif not result.uplink_bytes:

@@ -96,3 +96,13 @@ def test_a_failed_run_gets_one_line_and_status_1(cli):
     status, _, errors = cli("run", *words(SMALL), "train.lr=1e30")
     assert (status, errors.count("\n")) == (1, 1)
     assert "client 0" in errors
+
+
+def test_a_rate_below_a_hundredth_of_a_bit_is_not_shown_as_zero(cli):
+    job = ["method.name=fedavg", "model.name=mlp", "train.rounds=1", "engine.name=local"]
+    codec = ["uplink.codec=topk", "uplink.fraction=0.00001"]
+    output = cli("run", *job, *codec, "model.widths=512,512", "--out", "a")[1]
+    rate = json.loads(Path("a/summary.json").read_text())["uplink_bits_per_parameter"]
+    (line,) = (line for line in output.splitlines() if line.startswith("uplink"))
+    assert rate < 0.005
+    assert float(line.split("(")[1].split()[0]) == pytest.approx(rate, rel=0.05)
