@@ -1,6 +1,6 @@
 """Peak memory and disk of real runs, beside the estimate that is made before training.
 
-    python benchmarks/memory.py fedbif/cifar10 "" "method.virtual_dtype=float8"
+    python benchmarks/memory.py fedbif/cifar10 "" "method.virtual=inherit"
 
 Each case is a quoted list of overrides. The data is random images of CIFAR's shape. Memory is PSS,
 summed over the command and all its descendants, Ray's included. Linux only.

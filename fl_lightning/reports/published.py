@@ -1,4 +1,4 @@
-"""The papers' figures, which the shipped sweeps carry, for runs with exactly their settings."""
+"""The papers' figures, which the shipped sweeps carry, for runs with their settings."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +9,9 @@ from fl_lightning.reports.runs import planned_run
 from fl_lightning.settings.files import shipped_sweeps
 from fl_lightning.sweeps.file import Sweep, read_sweep
 from fl_lightning.sweeps.plan import plan
+
+_LEFT_OPEN = ("seed", "model.init", "method.virtual")
+"""The appendices do not fix these, so a run of any reading stands beside their figures."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ def published(settings: Mapping[str, Any], measure: str) -> Published | None:
 
 
 def _identity(settings: Mapping[str, Any]) -> str:
-    return repr(sorted(item for item in settings.items() if item[0] != "seed"))
+    return repr(sorted(item for item in settings.items() if item[0] not in _LEFT_OPEN))
 
 
 @cache

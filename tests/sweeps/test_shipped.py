@@ -53,6 +53,16 @@ def test_a_figure_is_set_beside_the_papers_settings_and_no_others():
     assert figure({"seed": 9, "data.train_size": 8000}) is None
 
 
+def test_a_sweep_of_fedbifs_defaults_keeps_its_published_figures():
+    defaults = {"model.init": "auto", "presets.fedbif.virtual": "inherit"}
+    runs = runs_of("fedbif/table-3", defaults)
+    assert {(run.config.model.init, run.config.method.virtual) for run in runs} == {
+        ("auto", "inherit")
+    }
+    figures = [published(planned_run(run).settings, "sparsity").value for run in runs]
+    assert figures[:3] == [24.7, 24.1, 24.0]
+
+
 def test_our_study_covers_every_method():
     runs = [*runs_of("study/whole-model"), *runs_of("study/split")]
     assert {run.config.method.name for run in runs} == set(METHODS)
