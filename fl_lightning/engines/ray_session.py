@@ -108,6 +108,8 @@ def _temporary_root() -> str:
 def local_ray(cpus: int, gpus: int | None, store_bytes: int | None, **more: Any) -> Iterator[None]:
     """Start Ray, with `more` for `ray.init`; on the way out, leave no process or file."""
     confine_ray()
+    # Ray's default of 15 would leave the workers 3% of a core that anything else is using.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     if "ray" in sys.modules:
         ray_private.reread_environment()
     import ray

@@ -76,3 +76,15 @@ def test_a_ray_that_the_user_imported_first_still_listens_on_loopback_alone():
     clean = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
     addresses = subprocess.check_output([sys.executable, "-c", script], env=clean, text=True)
     assert {address.removeprefix("::ffff:") for address in addresses.split()} == {"127.0.0.1"}
+
+
+def test_workers_have_the_priority_of_the_command():
+    script = (
+        "import os, ray\n"
+        "from fl_lightning.engines.ray_session import local_ray\n"
+        "own = os.nice(1)\n"
+        "with local_ray(1, 0, 100_000_000):\n"
+        "    print(ray.get(ray.remote(lambda: os.nice(0)).remote()) - own)"
+    )
+    clean = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    assert subprocess.check_output([sys.executable, "-c", script], env=clean, text=True) == "0\n"
