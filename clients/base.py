@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload
 from fl_lightning.data.batches import Shard
+from fl_lightning.link.store import Store
 from fl_lightning.models.tensors import all_finite
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.method_settings import MethodSettings
-from fl_lightning.wire.state import ClientState
 
 S = TypeVar("S", bound=MethodSettings)
 DIVERGED = "training diverged to NaN or infinity; try a smaller train.lr"
@@ -22,7 +22,7 @@ class Client(ABC, Generic[S]):
     """Answers the messages of any number of clients, one at a time.
 
     A worker has one instance and one model for all its clients, so whatever belongs to one client
-    lives in its `ClientState`. `model` is scratch space: it starts as the job's first model, and
+    lives in its `Store`. `model` is scratch space: it starts as the job's first model, and
     others overwrite it between messages.
     """
 
@@ -31,7 +31,7 @@ class Client(ABC, Generic[S]):
         self.settings = cast(S, config.method)
 
     @abstractmethod
-    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:
         """Return the reply of the client that owns `shard` and `state`."""
 
 

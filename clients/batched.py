@@ -8,7 +8,7 @@ from torch import nn
 
 from fl_lightning.codecs.payload import Payload
 from fl_lightning.data.batches import Shard
-from fl_lightning.wire.state import ClientState
+from fl_lightning.link.store import Store
 
 from .base import Client, S
 from .team import Team, Turn
@@ -29,14 +29,14 @@ class BatchedClient(Client[S]):
             team = Team(self.model_of(shards[0].client), shards, self.device)
             self._team_of |= dict.fromkeys((shard.client for shard in shards), team)
 
-    def expect(self, turns: Iterable[tuple[Payload, Shard, ClientState]]) -> None:
+    def expect(self, turns: Iterable[tuple[Payload, Shard, Store]]) -> None:
         """These must be all of their teams' messages of one exchange."""
         self._expected: defaultdict[Team, list[Turn]] = defaultdict(list)
         self._replies: dict[int, Callable[[], Payload]] = {}
         for turn in map(Turn._make, turns):
             self._expected[self._team_of[turn.shard.client]].append(turn)
 
-    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:
         if turns := self._expected.pop(team := self._team_of[shard.client], None):
             self._replies.update(self.work(team, turns, round_))
         return self._replies.pop(shard.client)()

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fl_lightning.link.meter import coding
 from fl_lightning.models.tensors import Tensors, tensors_of
 from fl_lightning.models.transfers import to_device, to_host
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.wire.activations import SentBatch, read_values
-from fl_lightning.wire.stopwatch import coding
 
 from .batched import BatchedClient, Replies
 from .cohort import Cohort, Member

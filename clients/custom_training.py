@@ -13,7 +13,7 @@ from fl_lightning.data.batches import Batches
 from fl_lightning.data.items import Batch
 from fl_lightning.models.lightning_setup import fit, trainer_on
 from fl_lightning.models.optimizer import clip_gradients
-from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.settings.train import TrainSettings
 
 from .proximal import ProximalTerm
 from .virtual_bits import VirtualBits

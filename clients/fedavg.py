@@ -10,14 +10,14 @@ from torch import nn
 
 from fl_lightning.codecs.payload import Payload, borrow_plain, checksum, decode_count
 from fl_lightning.data.batches import Shard
+from fl_lightning.link.meter import coding
+from fl_lightning.link.store import Store
 from fl_lightning.models.build import build_model
 from fl_lightning.models.tensors import copy_of, spec_of, tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.pipeline import CODECS
 from fl_lightning.wire.pipeline import build_downlink_format, build_uplink, uplink_key
 from fl_lightning.wire.replica import Replica
-from fl_lightning.wire.state import ClientState
-from fl_lightning.wire.stopwatch import coding
 from fl_lightning.wire.uplink import Uplink
 
 from .base import S
@@ -33,13 +33,13 @@ class FedAvgClient(WholeModelClient[S]):
         self._only_copies = is_plain and not self.down.coded.shapes
         """Whether no codec ever sees the received model."""
 
-    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:
         if (replica := self.receive(payload, shard, state)) is None:
             return {"stale": payload["base"]}
         reply = self.before_training(replica, shard) | self.train(replica.weights, round_, shard)
         return reply | self.upload(replica, payload, round_, shard, state)
 
-    def receive(self, payload: Payload, shard: Shard, state: ClientState) -> Replica | None:
+    def receive(self, payload: Payload, shard: Shard, state: Store) -> Replica | None:
         """Return the model that a payload leads to, or None if the client lacks its base."""
         if self._only_copies and "base" not in payload:
             with coding():
@@ -51,7 +51,7 @@ class FedAvgClient(WholeModelClient[S]):
             lambda version: self._held(version, payload, shard, state),
         )
         if replica and self.down.coded.shapes:
-            state.spill_to_disk("model", replica._asdict())
+            state.put("model", replica._asdict())
         return replica
 
     def before_training(self, replica: Replica, shard: Shard) -> Payload:
@@ -61,9 +61,7 @@ class FedAvgClient(WholeModelClient[S]):
     def uplink_for(self, payload: Payload) -> Uplink:
         return build_uplink(self.config, self.spec)
 
-    def _held(
-        self, version: int, payload: Payload, shard: Shard, state: ClientState
-    ) -> Replica | None:
+    def _held(self, version: int, payload: Payload, shard: Shard, state: Store) -> Replica | None:
         """Return that version of the model, if this client has it or can build it from the seed."""
         held = state.get("model")
         if held and held["version"] == version:
@@ -75,7 +73,7 @@ class FedAvgClient(WholeModelClient[S]):
         return None
 
     def upload(
-        self, replica: Replica, payload: Payload, round_: int, shard: Shard, state: ClientState
+        self, replica: Replica, payload: Payload, round_: int, shard: Shard, state: Store
     ) -> Payload:
         """A server that keeps codec state for this client names the ``turn`` that it is from.
 
@@ -89,11 +87,11 @@ class FedAvgClient(WholeModelClient[S]):
         key = uplink_key(self.config, uplink, round_, replica.version, shard.client)
         parts, codec_state = uplink.encode(self.tensors, replica.weights, codec_state, key)
         if codec_state is not None:
-            state.spill_to_disk("uplink", [round_, codec_state])
+            state.put("uplink", [round_, codec_state])
         return parts | notes
 
 
-def _uplink_state(state: ClientState) -> tuple[int, Any]:
+def _uplink_state(state: Store) -> tuple[int, Any]:
     """Return the round of the last upload, and the codec's state after it."""
     if error := state.pop("residuals") or state.pop("error"):  # from a checkpoint of format 1
         return 0, {"error": error, "inner": None}

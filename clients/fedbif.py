@@ -6,13 +6,13 @@ from torch import Tensor, nn
 from fl_lightning.codecs.codes import write_codes
 from fl_lightning.codecs.payload import Payload, checksum, decode_count, read_plain, write_plain
 from fl_lightning.data.batches import Shard
+from fl_lightning.link.meter import coding
+from fl_lightning.link.store import Store
 from fl_lightning.models.tensors import Tensors, bit_trained
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
-from fl_lightning.wire.state import ClientState
-from fl_lightning.wire.stopwatch import coding
 
 from .base import require_finite
 from .virtual_bits import STORAGE, Received, VirtualBits, first_magnitudes, inherited_bound
@@ -30,7 +30,7 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
         self.plain = [name for name in self.tensors if name not in self.quantized]
         self._last: tuple[tuple[Payload, range], _Decoded] | None = None
 
-    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:
         entropy = self.settings.entropy
         held: Tensors = {}
         if "base" in payload:
@@ -63,11 +63,9 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
         finished = {name: bits.finish() for name, bits in trained.items()}
         if self.settings.virtual == "inherit":
             for i in active:
-                state.spill_to_disk(
-                    f"bit{i}", {name: own[i] for name, (_, own) in finished.items()}
-                )
+                state.put(f"bit{i}", {name: own[i] for name, (_, own) in finished.items()})
         if entropy:
-            state.spill_to_disk("codes", {name: each.codes.cpu() for name, each in coded.items()})
+            state.put("codes", {name: each.codes.cpu() for name, each in coded.items()})
         with coding():
             for name, (bits, _) in finished.items():
                 before = coded[name].field(active) if entropy else None

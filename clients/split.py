@@ -17,6 +17,8 @@ from fl_lightning.codecs.quantizers import at_width
 from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.data.batches import Batches, Shard
 from fl_lightning.data.items import arguments_of, labels_of
+from fl_lightning.link.meter import coding
+from fl_lightning.link.store import Store
 from fl_lightning.models.custom import in_training
 from fl_lightning.models.lightning_setup import fabric_on
 from fl_lightning.models.optimizer import build_optimizer, clip_gradients
@@ -25,14 +27,12 @@ from fl_lightning.models.tensors import Tensors, assign, tensors_of, trained_nam
 from fl_lightning.models.transfers import to_device, to_host
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.sections import TrainSettings
 from fl_lightning.settings.split import SplitSettings
+from fl_lightning.settings.train import TrainSettings
 from fl_lightning.tasks.base import build_task
 from fl_lightning.wire.activations import CutFormat, SentBatch, select
 from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
-from fl_lightning.wire.state import ClientState
-from fl_lightning.wire.stopwatch import coding
 
 from .base import DIVERGED, Client, require_finite
 
@@ -70,7 +70,7 @@ class SplitClient(Client[SplitSettings]):
         front_codec = at_width(self.settings.front_width(), self.settings.entropy)
         self.fronts = Fronts(front_codec, trained_names(front))
 
-    def respond(self, payload: Payload, round_: int, shard: Shard, state: ClientState) -> Payload:
+    def respond(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:
         opens_round = "gradients" not in payload
         if not opens_round and state.get("step") is None:  # restarted in the middle of a round
             return {"stale": b""}
@@ -161,7 +161,7 @@ class SplitClient(Client[SplitSettings]):
         clip_gradients(live.front.parameters(), self.config.train)
         live.front.optimizer.step(self.config.train.lr * self.config.train.lr_factor(round_))
 
-    def _revive(self, shard: Shard, state: ClientState) -> _Live:
+    def _revive(self, shard: Shard, state: Store) -> _Live:
         layers = self.front_of(shard.client)
         module = Front(layers, self.config.train)
         tensors, momentum = tensors_of(layers), module.optimizer.state()

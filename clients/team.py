@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload
 from fl_lightning.data.batches import Batches, Shard, augment
+from fl_lightning.link.store import Store
 from fl_lightning.models.tensors import Tensors
 from fl_lightning.models.transfers import to_device, to_host
 from fl_lightning.tasks.base import build_task
-from fl_lightning.wire.state import ClientState
 
 from .cohort import Cohort, Member
 
@@ -28,7 +28,7 @@ class Turn(NamedTuple):
 
     payload: Payload
     shard: Shard
-    state: ClientState
+    state: Store
 
 
 class Team:

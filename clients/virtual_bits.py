@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fl_lightning.codecs.rounding import stochastic_round
-from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.settings.train import TrainSettings
 from fl_lightning.wire.bitplanes import CodedTensor
 
 

@@ -14,7 +14,7 @@ from fl_lightning.models.lightning_setup import fabric_on
 from fl_lightning.models.optimizer import AdamW, Sgd, build_optimizer, clip_gradients
 from fl_lightning.models.tensors import Tensors, assign, tensors_of
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.settings.train import TrainSettings
 from fl_lightning.tasks.base import Task, build_task
 
 from .base import Client, S, require_finite

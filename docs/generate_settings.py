@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.data import DATASETS
 from fl_lightning.settings.fields import Section
 from fl_lightning.settings.methods import METHODS
+from fl_lightning.settings.model import MODELS
 from fl_lightning.settings.pipeline import PARTS, CodecSettings, ServerSettings, table_class
 from fl_lightning.settings.reader import DEFAULT_METHOD, TABLES
-from fl_lightning.settings.sections import DATASETS, MODELS
 
 PAGE = Path(__file__).with_name("settings.md")
 MARKER = "<!-- Everything below is written by docs/generate_settings.py. -->\n"

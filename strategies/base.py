@@ -15,6 +15,7 @@ from torch import nn
 
 from fl_lightning.codecs.payload import Payload, WireError, plain_size
 from fl_lightning.errors import RunError
+from fl_lightning.link.meter import Traffic
 from fl_lightning.models.tensors import Tensors, copy_of, layer_weights, share_equal, tensors_of
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
@@ -22,7 +23,6 @@ from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.messages import from_record, requests
 from fl_lightning.wire.roster import Roster
-from fl_lightning.wire.traffic import Traffic
 
 S = TypeVar("S", bound=MethodSettings)
 Metrics = dict[str, float]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fl_lightning.codecs.codes import read_codes
 from fl_lightning.codecs.payload import Payload, checksum, part, read_plain, size_of, write_plain
 from fl_lightning.codecs.torch_backend import TORCH
+from fl_lightning.link.meter import Traffic, coding
 from fl_lightning.models.tensors import Tensors, bit_trained, share_equal
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
@@ -21,8 +22,6 @@ from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
 from fl_lightning.wire.ledger import Ledger
 from fl_lightning.wire.roster import Roster
-from fl_lightning.wire.stopwatch import coding
-from fl_lightning.wire.traffic import Traffic
 
 from .averaging import average_replies
 from .base import Metrics, Replies

@@ -20,6 +20,7 @@ from fl_lightning.codecs.payload import Payload, decode_plain, encode_count, par
 from fl_lightning.codecs.quantizers import at_width
 from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.errors import RunError
+from fl_lightning.link.meter import Traffic, coding
 from fl_lightning.models.split import ENCODER, as_input, halves, output_shape, output_width
 from fl_lightning.models.tensors import Tensors, assign, copy_of, tensors_of, trained_names
 from fl_lightning.models.transfers import to_device, to_host
@@ -32,8 +33,6 @@ from fl_lightning.wire.activations import CutFormat, SentBatch
 from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.roster import Roster
-from fl_lightning.wire.stopwatch import coding
-from fl_lightning.wire.traffic import Traffic
 
 from .averaging import WeightedMean
 from .base import FederatedStrategy, Metrics, Replies, reading

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, cast
 
+from fl_lightning.link.meter import Traffic
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.tasks.base import build_task
@@ -11,7 +12,6 @@ from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.activations import label_bytes
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.roster import Roster
-from fl_lightning.wire.traffic import Traffic
 
 
 def reductions(

@@ -8,10 +8,10 @@ import torch
 from flwr.serverapp.strategy import Strategy
 
 from fl_lightning.codecs.trees import dump_tree, load_tree
+from fl_lightning.link.store import Store
 from fl_lightning.models.tensors import all_finite
 from fl_lightning.settings.methods import METHODS
 from fl_lightning.training.loop import Training
-from fl_lightning.wire.state import ClientState
 from tests.jobs import finish, record_payloads, small_job, small_training
 
 each_method = pytest.mark.parametrize("method", METHODS)
@@ -83,7 +83,7 @@ def test_a_client_needs_only_its_record_between_messages(method):
     def forgetful(message):
         reply = answer(message)
         for node in worker._nodes.values():
-            node.state = ClientState.from_record(node.state.to_record())
+            node.state = Store.loaded(node.state.dumped())
         for tensor in worker._model.state_dict().values():
             tensor.data.fill_(7)
         return reply

@@ -16,7 +16,7 @@ LAYERS = [
     ["machine", "plugins"],
     ["settings"],
     ["codecs", "tasks"],
-    ["data"],
+    ["link", "data"],
     ["models"],
     ["wire"],
     ["strategies", "clients"],

@@ -10,6 +10,7 @@ import torch
 import fl_lightning
 from fl_lightning import InputError, RunError
 from fl_lightning.codecs.trees import dump_tree, load_tree
+from fl_lightning.link.store import Store
 from fl_lightning.reports.baselines import baselines
 from fl_lightning.reports.groups import group_runs
 from fl_lightning.reports.runs import find_runs
@@ -17,7 +18,6 @@ from fl_lightning.settings.pipeline import CODECS, OPTIMIZERS
 from fl_lightning.settings.reader import read_config
 from fl_lightning.sweeps.file import read_sweep
 from fl_lightning.sweeps.plan import plan
-from fl_lightning.wire.state import ClientState
 from tests.jobs import (
     REPOSITORY,
     finish,
@@ -117,7 +117,7 @@ def test_when_one_side_loses_its_codec_state_both_start_afresh(who):
     training.run_round(), training.run_round()
     nodes, strategy = training.engine._worker._nodes, training.strategy
     if who == "client":
-        nodes[1].state = ClientState()
+        nodes[1].state = Store()
     else:
         del strategy.receivers[1]
     seen = record_payloads(training.engine)
@@ -193,7 +193,7 @@ def test_a_model_codecs_mistake_is_named(method, result, message):
         ({"uplink.codec": "eden", "uplink.bits": float("nan")}, "uplink.bits = NaN: must be"),
         ({"uplink.codec": "powersgd", "uplink.rank": True}, "uplink.rank = true: must be"),
         ({"server.optimizer": "adam", "server.momentum": 0.9}, "takes optimizer, lr, beta_1"),
-        ({"server.lr": 0}, "server.lr = 0: must be greater than 0"),
+        ({"server.lr": 0}, "server.lr = 0: must be a number above 0"),
         ({"downlink.codec": "torch.nn:Linear"}, "must be a fl_lightning.Codec or ModelCodec"),
         ({"uplink": "topk"}, "did you mean uplink.codec"),
     ],

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from fl_lightning.settings.data import DATASETS
 from fl_lightning.settings.files import shipped_configs, shipped_sweeps
 from fl_lightning.settings.methods import METHODS, Method
+from fl_lightning.settings.model import MODELS
 from fl_lightning.settings.pipeline import CODECS, OPTIMIZERS, Part
-from fl_lightning.settings.sections import DATASETS, MODELS
 
 
 def print_all() -> None:

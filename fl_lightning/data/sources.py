@@ -15,8 +15,8 @@ from fl_lightning.data.folder import read_folder
 from fl_lightning.data.published import read_published
 from fl_lightning.errors import InputError
 from fl_lightning.machine import require_memory
+from fl_lightning.settings.data import DataSettings
 from fl_lightning.settings.fields import match_name
-from fl_lightning.settings.sections import DataSettings
 
 NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
 _DIGITS_FILE = "datasets/data/digits.csv.gz"

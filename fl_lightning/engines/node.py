@@ -11,11 +11,11 @@ from flwr.clientapp import ClientApp
 
 from fl_lightning.data.batches import Shard
 from fl_lightning.errors import InputError
+from fl_lightning.link.meter import coding_time
+from fl_lightning.link.store import Store
 from fl_lightning.wire.flower_private import ErrorCode
 from fl_lightning.wire.messages import from_record, reply, round_of
 from fl_lightning.wire.roster import introduction
-from fl_lightning.wire.state import ClientState
-from fl_lightning.wire.stopwatch import coding_time
 
 if TYPE_CHECKING:
     from clients.base import Client
@@ -27,7 +27,7 @@ class Node:
 
     client: "Client"
     shard: Shard
-    state: ClientState
+    state: Store
 
 
 def client_app(node_for: Callable[[Message, Context], AbstractContextManager[Node]]) -> ClientApp:

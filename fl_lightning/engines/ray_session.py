@@ -22,7 +22,7 @@ from fl_lightning.engines.placement import Machine, place_workers, this_machine
 from fl_lightning.errors import InputError
 from fl_lightning.offline import confine_ray, ray_is_confined
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.sections import EngineSettings
+from fl_lightning.settings.engine import EngineSettings
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.units import format_bytes
 

@@ -20,6 +20,7 @@ from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import predict
 from fl_lightning.engines.batching import BATCHED_CLIENTS, Batching
 from fl_lightning.engines.node import Node, client_app
+from fl_lightning.link.store import Store
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, meta_model, model_bytes, place
 from fl_lightning.models.devices import CPU, clients_device, device_name, own_device
@@ -31,7 +32,6 @@ from fl_lightning.settings.config import Config
 from fl_lightning.tasks.base import build_task
 from fl_lightning.wire.flower_private import FIRST_NODE_ID, RUN_ID
 from fl_lightning.wire.messages import from_record
-from fl_lightning.wire.state import ClientState
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Worker:
         for client in clients:
             share = job.federation.share(client).to(CPU if teams else self._device)
             shard = Shard(config, task, client, share, self._normalise)
-            self._nodes[client] = Node(method, shard, ClientState())
+            self._nodes[client] = Node(method, shard, Store())
             node_id = FIRST_NODE_ID + client
             self._contexts[node_id] = Context(RUN_ID, node_id, {}, RecordDict(), {})
         if teams:
@@ -163,6 +163,6 @@ class Worker:
         """Return every client to the state it started in, and remove its files."""
         shutil.rmtree(self._spill_folder, ignore_errors=True)
         for client, node in self._nodes.items():
-            node.state = ClientState(
+            node.state = Store(
                 self._spill_folder / str(client) if self._job.spills_to_disk else None
             )

@@ -17,7 +17,7 @@ from fl_lightning.models.vgg import vgg11
 from fl_lightning.plugins.calls import error_context
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.sections import ModelSettings
+from fl_lightning.settings.model import ModelSettings
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.tasks.spec import TaskSpec
 

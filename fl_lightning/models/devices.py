@@ -12,7 +12,7 @@ from typing import Self
 import torch
 
 from fl_lightning.errors import InputError
-from fl_lightning.settings.sections import EngineSettings
+from fl_lightning.settings.engine import EngineSettings
 
 log = logging.getLogger(__name__)
 

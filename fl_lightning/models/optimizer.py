@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.settings.train import TrainSettings
 
 
 class Sgd:

@@ -4,12 +4,18 @@ from collections.abc import Iterable
 from typing import Annotated, Any, cast
 
 import tomli_w
-from pydantic import PrivateAttr, SerializeAsAny
+from pydantic import Field, PrivateAttr, SerializeAsAny
 
 from fl_lightning.plugins.references import name_key, short_name
-from fl_lightning.settings.fields import ConflictError, Section, whole
+from fl_lightning.settings.data import DataSettings
+from fl_lightning.settings.engine import EngineSettings, NetworkSettings
+from fl_lightning.settings.fields import (
+    ConflictError,
+    Section,
+)
 from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.settings.methods import METHODS, Method
+from fl_lightning.settings.model import ModelSettings
 from fl_lightning.settings.pipeline import (
     DIRECTIONS,
     CodecSettings,
@@ -18,21 +24,15 @@ from fl_lightning.settings.pipeline import (
     ServerSettings,
     methods_coding,
 )
-from fl_lightning.settings.sections import (
-    DataSettings,
-    EngineSettings,
-    ModelSettings,
-    NetworkSettings,
-    TrainSettings,
-)
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.settings.tasks import TaskSettings
+from fl_lightning.settings.train import TrainSettings
 
 CONFIG_FORMAT = 1
 
 
 class Config(Section):
-    seed: Annotated[int, whole(0, 2**63 - 1)] = 0
+    seed: Annotated[int, Field(ge=0, le=2**63 - 1)] = 0
     """Decides every random draw of the run."""
     method: SerializeAsAny[MethodSettings]
     uplink: SerializeAsAny[CodecSettings] | None = None

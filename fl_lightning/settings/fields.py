@@ -1,22 +1,49 @@
-"""The kinds of value that a setting can take, each with an error that says what is wanted."""
+"""The base of every table of settings, and errors that say what a setting's value must be."""
 
-import numbers
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from fl_lightning.plugins.references import is_reference
 
 _FLOAT32_MAX = 3.4e38
+Positive = Annotated[float, Field(gt=0, le=_FLOAT32_MAX)]
+NonNegative = Annotated[float, Field(ge=0, le=_FLOAT32_MAX)]
+_BOUNDS = {
+    "exclusiveMinimum": "above",
+    "minimum": "at least",
+    "exclusiveMaximum": "below",
+    "maximum": "at most",
+}
 
 
 class Section(BaseModel):
     """One table of a config."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        """Take a word in any spelling, and do not take `true` for the number 1."""
+        kinds = list(_leaves(cls.model_fields[str(info.field_name)].annotation))
+        is_numeric = bool not in kinds and (int in kinds or float in kinds)
+        given = value if isinstance(value, list | tuple) else [value]
+        if is_numeric and any(isinstance(each, bool) for each in given):
+            raise ValueError(_requirement(cls, str(info.field_name), value) or "must be a number")
+        words = [kind for kind in kinds if isinstance(kind, str)]
+        return (match_name(value, words) or value) if isinstance(value, str) else value
 
 
 class ConflictError(Exception):
@@ -27,17 +54,61 @@ class ConflictError(Exception):
         self.key, self.problem = key, problem
 
 
-def first_problem(error: ValidationError) -> tuple[str, str]:
+def _leaves(annotation: Any) -> Iterator[Any]:
+    """Yield the plain types in an annotation, and the words of its literals."""
+    if get_origin(annotation) is Literal or not get_args(annotation):
+        yield from get_args(annotation) or [annotation]
+    else:
+        for inner in get_args(annotation):
+            yield from _leaves(inner)
+
+
+def first_problem(cls: type[BaseModel], error: ValidationError) -> tuple[str, str]:
     """Return the first bad key, which is empty for a whole table, and what its value must be."""
     first = error.errors()[0]
-    problem = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    key = str(first["loc"][0]) if first["loc"] else ""
     if first["type"] == "missing":
-        problem = "has no default, and must be given"
-    elif first["type"].startswith("bool"):
-        problem = "must be true or false"
-    elif len(first["loc"]) > 1:
-        problem = f"each value {problem}"
-    return str(first["loc"][0]) if first["loc"] else "", problem
+        return key, "has no default, and must be given"
+    if first["type"] == "value_error" or key not in cls.model_fields:
+        each = "each value " if len(first["loc"]) > 1 else ""
+        return key, each + first["msg"].removeprefix("Value error, ")
+    if first["type"] == "too_short":
+        return key, f"must list {first['ctx']['min_length']} or more values"
+    if first["type"] == "too_long":
+        return key, f"must list at most {first['ctx']['max_length']} values"
+    own_words = first["msg"].replace("Input should", "must")
+    return key, _requirement(cls, key, first["input"]) or own_words
+
+
+def _requirement(cls: type[BaseModel], key: str, given: Any) -> str:
+    """Say all that a setting may be, where pydantic names only the first bound that was missed."""
+    schema = TypeAdapter(cls.model_fields[key].rebuild_annotation()).json_schema()
+    item = schema.get("items", schema)
+    choices = [_choice(each, given) for each in item.get("anyOf", [item])]
+    subject = "each value " if "items" in schema else ""
+    return f"{subject}must be {', or '.join(choices)}" if all(choices) else ""
+
+
+def _choice(schema: Mapping[str, Any], given: Any) -> str:
+    bounds = {word: schema[k] for k, word in _BOUNDS.items() if k in schema}
+    if not (isinstance(given, int | float) and given > _FLOAT32_MAX):
+        bounds = {word: bound for word, bound in bounds.items() if bound != _FLOAT32_MAX}
+    span = " and ".join(f"{word} {bound:g}" for word, bound in bounds.items())
+    is_whole = type(given) is int or (type(given) is float and given.is_integer())
+    match schema:
+        case {"const": word}:
+            return f'"{word}"'
+        case {"enum": words}:
+            return f"one of {', '.join(map(str, words))}"
+        case {"type": "boolean"}:
+            return "true or false"
+        case {"type": "number"}:
+            return f"a number {span}".strip()
+        case {"type": "integer", "minimum": low, "maximum": high} if is_whole:
+            return f"between {low} and {high}"
+        case {"type": "integer"}:
+            return span if span and is_whole else "a whole number"
+    return ""
 
 
 @lru_cache(maxsize=4096)
@@ -67,72 +138,6 @@ def as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _number(value: Any) -> float | None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
-        return None
-    try:
-        number = float(value)
-    except (ValueError, OverflowError):
-        return None
-    return number if abs(number) <= _FLOAT32_MAX else None  # false for NaN too
-
-
-def _alternatives(word: str | tuple[str, ...]) -> tuple[tuple[str, ...], str]:
-    """Return the words that may stand for a number, and how an error lists them."""
-    words = (word,) if isinstance(word, str) else word
-    return words, "".join(f', or "{each}"' for each in words)
-
-
-def whole(
-    low: int, high: int | None = None, *, word: str | tuple[str, ...] = ()
-) -> BeforeValidator:
-    """A whole number from `low` to `high`, or else `word` or one of several."""
-    words, alternative = _alternatives(word)
-
-    def check(value: Any) -> int | str:
-        if spelled := match_name(value, words):
-            return spelled
-        number = _number(value)
-        if number is None or not number.is_integer():
-            raise ValueError(f"must be a whole number{alternative}")
-        if number < low or (high is not None and number > high):
-            span = f"at least {low}" if high is None else f"between {low} and {high}"
-            raise ValueError(f"must be {span}{alternative}")
-        return int(value) if isinstance(value, numbers.Integral) else int(number)
-
-    return BeforeValidator(check)
-
-
-def real(
-    *,
-    above: float | None = None,
-    at_least: float | None = None,
-    below: float | None = None,
-    at_most: float | None = None,
-    word: str | tuple[str, ...] = (),
-) -> BeforeValidator:
-    """A finite number within the given bounds, or else `word` or one of several."""
-    bounds = {"above": above, "at least": at_least, "below": below, "at most": at_most}
-    span = " and ".join(f"{name} {bound:g}" for name, bound in bounds.items() if bound is not None)
-    words, alternative = _alternatives(word)
-
-    def check(value: Any) -> float | str:
-        if spelled := match_name(value, words):
-            return spelled
-        number = _number(value)
-        if (
-            number is None
-            or (above is not None and number <= above)
-            or (at_least is not None and number < at_least)
-            or (below is not None and number >= below)
-            or (at_most is not None and number > at_most)
-        ):
-            raise ValueError(f"must be a number {span}{alternative}")
-        return number
-
-    return BeforeValidator(check)
-
-
 def one_of(*names: str, **synonyms: str) -> BeforeValidator:
     """One of `names`, in any spelling."""
 
@@ -140,18 +145,6 @@ def one_of(*names: str, **synonyms: str) -> BeforeValidator:
         if name := match_name(value, [*names, *synonyms]):
             return synonyms.get(name, name)
         raise ValueError(f"must be one of {', '.join(names)}")
-
-    return BeforeValidator(check)
-
-
-def switch_or_auto() -> BeforeValidator:
-    """True or false, in any spelling that other switches take, or else "auto"."""
-
-    def check(value: Any) -> bool | str:
-        try:
-            return match_name(value, ["auto"]) or TypeAdapter(bool).validate_python(value)
-        except ValidationError:
-            raise ValueError('must be true, false or "auto"') from None
 
     return BeforeValidator(check)
 
@@ -169,27 +162,11 @@ def name_or_reference(*names: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def listed(most: int, fewest: int = 1) -> BeforeValidator:
-    """A list of up to `most` entries. A lone value is a list of one."""
-
-    def check(value: Any) -> tuple[Any, ...]:
-        if isinstance(value, str):
-            entries = tuple(value.strip("[]() ").split(","))  # a shell user's 16,32,64
-        else:
-            entries = tuple(value) if isinstance(value, Iterable) else (value,)
-        if not fewest <= len(entries) <= most:
-            raise ValueError(f"must list between {fewest} and {most} values")
-        return entries
-
-    return BeforeValidator(check)
+def _as_list(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str):
+        return tuple(value.strip("[]() ").split(","))
+    return tuple(value) if isinstance(value, Iterable) else (value,)
 
 
-def ray_address() -> BeforeValidator:
-    def check(value: Any) -> str:
-        if re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", str(value)):
-            return str(value)
-        if word := match_name(value, ["local", "auto"]):
-            return word
-        raise ValueError('must be "local", "auto", or the head node as host:port (not ray://)')
-
-    return BeforeValidator(check)
+COMMA_LIST = BeforeValidator(_as_list)
+"""Lets a list be given as a shell user's `16,32,64`, or as one value alone."""

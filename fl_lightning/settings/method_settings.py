@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from fl_lightning.settings.fields import Section
-from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.settings.train import TrainSettings
 
 
 class MethodSettings(Section):

@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import ValidationInfo, create_model, field_validator
+from pydantic import create_model
 
 from fl_lightning.plugins.construction import constructor_fields
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.settings import whole_model
-from fl_lightning.settings.fields import ConflictError, Section, one_of
+from fl_lightning.settings.fields import (
+    ConflictError,
+    Section,
+)
 from fl_lightning.settings.method_settings import MethodSettings
 
 Direction = Literal["uplink", "downlink"]
@@ -83,23 +86,13 @@ class Coding:
     """Whether a whole model comes with its checksum."""
 
 
-class _PartSettings(Section):
-    @field_validator("*", mode="before")
-    @classmethod
-    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
-        kind = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and kind in (int, float):
-            raise ValueError("must be a number")
-        return value
-
-
-class CodecSettings(_PartSettings):
+class CodecSettings(Section):
     codec: str = "float32"
     """The codec. Its own settings follow it in the same table."""
-    feedback: Annotated[str, one_of("auto", "none", "ef", "ef21")] = "auto"
+    feedback: Literal["auto", "none", "ef", "ef21"] = "auto"
     """How later messages make up for what one leaves out: `none`, `ef` or `ef21`. `auto` is `ef` on
     the downlink, and on the uplink for `round`, `powersgd` and `thrift`; otherwise `none`."""
-    statistics: Annotated[str, one_of("auto", "float32", "coded")] = "auto"
+    statistics: Literal["auto", "float32", "coded"] = "auto"
     """BatchNorm's running statistics: `float32`, or `coded` in a few bits each. `auto` is `coded`
     for `round`, `eden`, `powersgd` and `thrift`."""
 
@@ -141,7 +134,7 @@ _SENSELESS = {
 }
 
 
-class ServerSettings(_PartSettings):
+class ServerSettings(Section):
     optimizer: str = "sgd"
     """What turns the clients' mean change into a step. Its own settings follow it."""
 

@@ -234,7 +234,7 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> tuple[Config, dict[s
         try:
             return cls(**own, **tables)
         except ValidationError as error:
-            key, problem = first_problem(error)
+            key, problem = first_problem(cls, error)
             if not key:
                 raise InputError(f"[{prefix.rstrip('.')}]: {problem}") from None
             raise ConflictError(f"{prefix}{key}", problem) from None

@@ -3,20 +3,25 @@
 import math
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
-from fl_lightning.settings.fields import ConflictError, listed, real, whole
+from fl_lightning.settings.fields import (
+    COMMA_LIST,
+    ConflictError,
+    NonNegative,
+    Positive,
+)
 from fl_lightning.settings.method_settings import QuantizingSettings
 
 
 class SplitSettings(QuantizingSettings):
-    tau: Annotated[float, real(at_least=0)] = 5.0
+    tau: NonNegative = 5.0
     """τ, the strength of logit calibration. 0 turns it off."""
-    count_floor: Annotated[float, real(above=0)] = 1.0
+    count_floor: Positive = 1.0
     """The count that calibration assumes for a class that a client lacks."""
-    activation_bits: Annotated[int | Literal["float32"], whole(2, 16, word="float32")] = "float32"
+    activation_bits: Annotated[int, Field(ge=2, le=16)] | Literal["float32"] = "float32"
     """Bits of each activation and of its gradient: 2 to 16, or `float32`."""
-    front_bits: Annotated[int | str, whole(4, 16, word=("auto", "float32"))] = "auto"
+    front_bits: Annotated[int, Field(ge=4, le=16)] | Literal["auto", "float32"] = "auto"
     """Bits of each of the front's parameters, both ways: 4 to 16, or `float32`. `auto` is `float32`
     with float32 activations, and otherwise `activation_bits` or 8, whichever is more."""
 
@@ -70,7 +75,11 @@ class SplitSettings(QuantizingSettings):
 
 
 class ReductionSettings(SplitSettings):
-    reduction: Annotated[tuple[Annotated[float, real(at_least=1)], ...], listed(64)] = (32.0, 2.0)
+    reduction: Annotated[
+        tuple[Annotated[float, Field(ge=1, allow_inf_nan=False)], ...],
+        Field(min_length=1, max_length=64),
+        COMMA_LIST,
+    ] = (32.0, 2.0)
     """For each group, slowest first: it sends one part in this many."""
 
     per_group = "reduction"
@@ -90,7 +99,9 @@ class SplitTopKSettings(ReductionSettings):
 
 
 class HetBLSettings(SplitSettings):
-    channels: Annotated[tuple[Annotated[int, whole(1)], ...], listed(64)] = (1, 16)
+    channels: Annotated[
+        tuple[Annotated[int, Field(ge=1)], ...], Field(min_length=1, max_length=64), COMMA_LIST
+    ] = (1, 16)
     """For each group, slowest first: the channels of its bottleneck."""
 
     per_group = "channels"
@@ -126,9 +137,9 @@ class IdBLSettings(HetBLSettings):
 
 
 class HeteroSFLSettings(HetBLSettings):
-    alpha: Annotated[float, real(at_least=0)] = 1.0
+    alpha: NonNegative = 1.0
     """α, the weight of narrow-to-wide knowledge sharing."""
-    theta: Annotated[float, real(at_least=0, at_most=1)] = 0.1
+    theta: Annotated[float, Field(ge=0, le=1)] = 0.1
     """θ: a class is under-represented at a width whose clients hold less than this share of it."""
     w2n: bool = True
     """Teach a narrower width from the next wider one. If false, it learns from the labels."""

@@ -5,9 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
-from fl_lightning.settings.fields import ConflictError, Section, listed, match_name, one_of
+from fl_lightning.settings.fields import (
+    COMMA_LIST,
+    ConflictError,
+    Section,
+    match_name,
+    one_of,
+)
 
 
 class TaskRow(NamedTuple):
@@ -39,7 +45,11 @@ class TaskSettings(Section):
     name: Annotated[str, one_of("auto", *TASKS)] = "auto"
     """`classification`, `multilabel`, `regression`, `segmentation` or `language-model`. `auto` goes
     by the labels and the model's output."""
-    metrics: Annotated[tuple[Annotated[str, one_of("auto", *METRICS)], ...], listed(8)] = ("auto",)
+    metrics: Annotated[
+        tuple[Annotated[str, one_of("auto", *METRICS)], ...],
+        COMMA_LIST,
+        Field(min_length=1, max_length=8),
+    ] = ("auto",)
     """[Metrics](tasks.md#the-tasks) to give beside the task's usual ones."""
     score: str = "auto"
     """The metric that picks the best round and leads reports: one of the task's, `loss`, or a name

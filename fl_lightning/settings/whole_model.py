@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from fl_lightning.settings.fields import ConflictError, one_of, real, whole
+from fl_lightning.settings.fields import (
+    ConflictError,
+    Positive,
+    one_of,
+)
 from fl_lightning.settings.method_settings import QuantizingSettings
-from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.settings.train import TrainSettings
 
 VIRTUAL_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8": 1}
 
@@ -21,7 +25,7 @@ class UpdateSettings(QuantizingSettings):
 
 
 class SignSGDSettings(UpdateSettings):
-    step: Annotated[float, real(above=0)] = 0.005
+    step: Positive = 0.005
     """How far a vote moves a parameter."""
     chain: bool = False
     """Send a client that missed rounds their votes, where those are shorter than the model."""
@@ -34,35 +38,35 @@ class SignSGDSettings(UpdateSettings):
 
 
 class FedPAQSettings(UpdateSettings):
-    bits: Annotated[int, whole(1, 16)] = 4
+    bits: Annotated[int, Field(ge=1, le=16)] = 4
     """Bits of each value, 1 to 16."""
 
 
 class FedDQSettings(UpdateSettings):
-    step: Annotated[float, real(above=0)] = 0.01
+    step: Positive = 0.01
     """The spacing of levels that sets each tensor's width."""
 
 
 class TopKSettings(UpdateSettings):
-    fraction: Annotated[float, real(above=0, at_most=1)] = 0.05
+    fraction: Annotated[float, Field(gt=0, le=1)] = 0.05
     """The share of each tensor's update that is sent."""
-    dense_up_to: Annotated[int, whole(0)] = 0
+    dense_up_to: Annotated[int, Field(ge=0)] = 0
     """A tensor of up to this many values is sent whole. It costs little, and acts on much."""
 
 
 class QSGDSettings(UpdateSettings):
-    bits: Annotated[int, whole(2, 16)] = 4
+    bits: Annotated[int, Field(ge=2, le=16)] = 4
     """Bits of each value, its sign included, 2 to 16."""
-    bucket: Annotated[int | Literal["tensor"], whole(1, word="tensor")] = 512
+    bucket: Annotated[int, Field(ge=1)] | Literal["tensor"] = 512
     """How many values share one L2 norm, or `tensor` for all of a tensor's."""
 
 
 class ThriftSettings(QuantizingSettings):
-    bits: Annotated[float, real(at_least=0.02, at_most=8)] = 0.45
+    bits: Annotated[float, Field(ge=0.02, le=8)] = 0.45
     """Bits a parameter, as the mean of up and down, 0.02 to 8. The saving is about 32 over this."""
     entropy: bool = True
     """Entropy-code the running statistics. The parameters' bits cannot be shortened."""
-    lanes: Annotated[int, whole(1, 64)] = 5
+    lanes: Annotated[int, Field(ge=1, le=64)] = 5
     """Downlinks with noise of their own, each for a share of the clients. They cost no bytes, but
     the server keeps and encodes a model for each. Use 1 where the downlink is a broadcast. There
     are none where under two thirds of the clients take part in a round."""
@@ -81,13 +85,13 @@ class ThriftSettings(QuantizingSettings):
 
 
 class DAdaQuantSettings(UpdateSettings):
-    psi: Annotated[float, real(at_least=0, below=1)] = 0.9
+    psi: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """ψ, the weight of the past in the running average of the loss."""
-    phi: Annotated[int | Literal["auto"], whole(2, word="auto")] = "auto"
+    phi: Annotated[int, Field(ge=2)] | Literal["auto"] = "auto"
     """φ, the rounds over which the loss must fall. `auto` is a tenth of the run, and 2 or more."""
-    min_bits: Annotated[int, whole(1, 16)] = 1
+    min_bits: Annotated[int, Field(ge=1, le=16)] = 1
     """The scheduled width at the start."""
-    max_bits: Annotated[int, whole(1, 16)] = 4
+    max_bits: Annotated[int, Field(ge=1, le=16)] = 4
     """The most that the scheduled width reaches. A large client may get more."""
 
     @model_validator(mode="after")
@@ -111,18 +115,18 @@ def _usual_phi(rounds: int) -> int:
 
 
 class FedBiFSettings(QuantizingSettings):
-    bits: Annotated[int, whole(2, 8)] = 4
+    bits: Annotated[int, Field(ge=2, le=8)] = 4
     """Bits of each weight on the downlink, 2 to 8."""
-    active_bits: Annotated[int, whole(1, 8)] = 1
+    active_bits: Annotated[int, Field(ge=1, le=8)] = 1
     """Bits of each weight that are trained and uploaded in a round."""
-    order: Annotated[str, one_of("descending", "random")] = "descending"
+    order: Literal["descending", "random"] = "descending"
     """Which bit a round trains: each in turn from the highest (`descending`), or a `random` one."""
-    virtual: Annotated[str, one_of("inherit", "redraw", "shared")] = "inherit"
+    virtual: Literal["inherit", "redraw", "shared"] = "inherit"
     """Whether a client keeps its virtual bits' magnitudes (`inherit`), draws its own each round
     (`redraw`), or draws the same as all others each round (`shared`)."""
     virtual_dtype: Annotated[str, one_of(*VIRTUAL_BYTES)] = "float32"
     """How virtual bits are stored: `float32`, `float16`, `bfloat16` or `float8`."""
-    quantize: Annotated[str, one_of("hidden", "all", "convolutions")] = "hidden"
+    quantize: Literal["hidden", "all", "convolutions"] = "hidden"
     """Which convolutions and linear layers are quantized: `all`, all but the last (`hidden`), or
     only the `convolutions`."""
 

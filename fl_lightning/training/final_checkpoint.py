@@ -6,6 +6,7 @@ from fl_lightning.codecs.trees import load_tree
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError
+from fl_lightning.link.meter import Traffic
 from fl_lightning.models.build import build_model
 from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.models.probing import federation_for
@@ -20,7 +21,6 @@ from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.training.loop import Training
 from fl_lightning.training.summary import traffic_figures
 from fl_lightning.wire.roster import Roster
-from fl_lightning.wire.traffic import Traffic
 
 if TYPE_CHECKING:
     from strategies.base import FederatedStrategy

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from fl_lightning.engines.base import Engine
+from fl_lightning.link.meter import DIRECTIONS, Traffic, coding_time
 from fl_lightning.models.build import build_model
 from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.plugins.fingerprints import code_fingerprints
@@ -13,8 +14,6 @@ from fl_lightning.runs.observer import Row
 from fl_lightning.training.meter import Meter
 from fl_lightning.training.tester import Tester
 from fl_lightning.wire.links import Links
-from fl_lightning.wire.stopwatch import coding_time
-from fl_lightning.wire.traffic import DIRECTIONS, Traffic
 
 if TYPE_CHECKING:
     from strategies.base import FederatedStrategy

@@ -7,11 +7,11 @@ from flwr.app import Message
 
 from fl_lightning.engines.base import Engine
 from fl_lightning.errors import RunError
+from fl_lightning.link.meter import Direction, Traffic
 from fl_lightning.wire.grids import BaseGrid
 from fl_lightning.wire.links import Links
 from fl_lightning.wire.messages import coding_seconds_of, from_record
 from fl_lightning.wire.roster import Roster
-from fl_lightning.wire.traffic import Direction, Traffic
 
 
 class Meter(BaseGrid):

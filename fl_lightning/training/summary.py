@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 import fl_lightning
+from fl_lightning.link.meter import DIRECTIONS, Traffic
 from fl_lightning.machine import processor_name, usable_cpus
 from fl_lightning.models.devices import device_name
 from fl_lightning.runs.layout import RUN_FORMAT
 from fl_lightning.runs.result import without_empty_savings
 from fl_lightning.training.loop import Training
-from fl_lightning.wire.traffic import DIRECTIONS, Traffic
 
 
 def summarise(training: Training, status: str, error: str | None = None) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from fl_lightning.codecs.payload import Payload, checksum, encode_count, plain_s
 from fl_lightning.codecs.spec import Role
 from fl_lightning.codecs.stage import without_statistics
 from fl_lightning.codecs.thrift import Thrift
+from fl_lightning.link.meter import coding
 from fl_lightning.settings.pipeline import Coding
 from fl_lightning.wire.chains import chain
 from fl_lightning.wire.copies import COPIES, Copy, StoredCopy
@@ -24,7 +25,6 @@ from fl_lightning.wire.downlink import Downlink
 from fl_lightning.wire.noise import NoiseWatch, matrix_energy
 from fl_lightning.wire.own_differences import FRESH, Own
 from fl_lightning.wire.replica import DownlinkFormat
-from fl_lightning.wire.stopwatch import coding
 
 FRESH_BITS = 6
 """For a client that holds nothing. Its copy is then off by 3% of the weights' size."""

@@ -15,13 +15,13 @@ from fl_lightning.codecs.backend import Arrays, difference, plus_into
 from fl_lightning.codecs.feedback import send_with_error
 from fl_lightning.codecs.payload import Payload, checksum, encode_count, plain_size, write_plain
 from fl_lightning.codecs.trees import dump_tree
+from fl_lightning.link.meter import coding
 from fl_lightning.settings.pipeline import Coding
 from fl_lightning.wire.chains import chain
 from fl_lightning.wire.ledger import Ledger
 from fl_lightning.wire.rates import read_rate, write_rate
 from fl_lightning.wire.repairs import NO_REPAIRS, Repairs, find_repairs
 from fl_lightning.wire.replica import DownlinkFormat
-from fl_lightning.wire.stopwatch import coding
 
 
 @dataclass

@@ -24,12 +24,12 @@ from fl_lightning.codecs.spec import ModelSpec
 from fl_lightning.codecs.stage import Stage, without_statistics
 from fl_lightning.codecs.thrift import Thrift
 from fl_lightning.codecs.trees import load_tree
+from fl_lightning.link.meter import coding
 from fl_lightning.seeding import Draw
 from fl_lightning.wire.chains import unchain
 from fl_lightning.wire.own_differences import FRESH, OWN, Own, on_grid
 from fl_lightning.wire.rates import read_rate
 from fl_lightning.wire.repairs import apply_repairs
-from fl_lightning.wire.stopwatch import coding
 
 
 class Replica(NamedTuple):

@@ -10,8 +10,8 @@ from fl_lightning.codecs.base import Context
 from fl_lightning.codecs.payload import Payload, borrow_plain, write_plain
 from fl_lightning.codecs.spec import ModelSpec
 from fl_lightning.codecs.stage import Stage
+from fl_lightning.link.meter import coding
 from fl_lightning.wire.rates import read_rate, write_rate
-from fl_lightning.wire.stopwatch import coding
 
 
 @dataclass(frozen=True)

@@ -168,5 +168,5 @@ def test_a_batched_client_that_diverges_says_so():
 def test_the_setting_takes_a_switch_or_auto():
     spellings = [small_config({"engine.batch_clients": s}) for s in ("True", "off", "Auto")]
     assert [config.engine.batch_clients for config in spellings] == [True, False, "auto"]
-    with pytest.raises(InputError, match='must be true, false or "auto"'):
+    with pytest.raises(InputError, match='must be true or false, or "auto"'):
         small_config({"engine.batch_clients": 4})

@@ -5,7 +5,7 @@ from torch import nn
 
 from fl_lightning.clients import fedbif
 from fl_lightning.codecs.trees import load_tree
-from fl_lightning.settings.sections import TrainSettings
+from fl_lightning.settings.train import TrainSettings
 from fl_lightning.wire.bitplanes import CodedTensor
 from tests.jobs import finish, small_training
 

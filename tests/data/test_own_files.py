@@ -6,7 +6,7 @@ from PIL import Image
 
 from fl_lightning import InputError
 from fl_lightning.data.sources import read_dataset
-from fl_lightning.settings.sections import DataSettings
+from fl_lightning.settings.data import DataSettings
 
 X = np.random.default_rng(0).integers(256, size=(12, 6, 6, 3), dtype=np.uint8)
 Y = np.arange(12) // 4

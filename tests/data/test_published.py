@@ -18,7 +18,7 @@ from scipy.io import savemat
 from fl_lightning import InputError
 from fl_lightning.data.published import read_published
 from fl_lightning.data.sources import read_dataset
-from fl_lightning.settings.sections import DataSettings
+from fl_lightning.settings.data import DataSettings
 
 IMAGES = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3), dtype=np.uint8)
 LABELS = [0, 3, 9, 1]

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 
 from fl_lightning.models.devices import torch_settings_restored, usable_gpus
-from fl_lightning.settings.sections import EngineSettings
+from fl_lightning.settings.engine import EngineSettings
 from tests.gpu.simulated import simulated_gpu
 
 

@@ -71,7 +71,7 @@ def test_a_path_is_relative_to_whatever_holds_it(tmp_path):
         ("data.augment = 'maybe'", "must be true or false"),
         ("data.root = 3", "data.root = 3 in job.toml: must be a path"),
         ("model.widths = [8, 0]", "model.widths = [8, 0] in job.toml: each value must be between"),
-        ("model.widths = []", "must list between 1 and 16 values"),
+        ("model.widths = []", "must list 1 or more values"),
         ("network.shares = [0.5, 0.2]", "must add up to 1, not 0.7"),
         ("network = {shares = [0.5, 0.5], mbps = [1]}", "must list 2 values"),
         ("network.mbps = [16, 1]", "slowest group first"),

@@ -49,8 +49,8 @@ from fl_lightning.flower.compression.records import (
     weight_of,
     without_header,
 )
+from fl_lightning.link.meter import Traffic
 from fl_lightning.wire.own_differences import FRESH
-from fl_lightning.wire.traffic import Traffic
 
 log = logging.getLogger("flwr")
 

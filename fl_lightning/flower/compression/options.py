@@ -122,7 +122,7 @@ def _checked(name: str, settings: Mapping[str, Any], own: Any) -> CodecSettings:
     try:
         return cls(codec=name, **settings).resolved("uplink")
     except ValidationError as error:
-        key, problem = first_problem(error)
+        key, problem = first_problem(cls, error)
     except ConflictError as conflict:
         key, problem = conflict.key.partition(".")[2], conflict.problem
     raise InputError(f"{key} = {settings[key]!r}: {problem}")

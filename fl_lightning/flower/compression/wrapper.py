@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from fl_lightning.flower.compression.channel import Channel
+from fl_lightning.link.meter import Traffic
 from fl_lightning.units import format_bytes
-from fl_lightning.wire.traffic import Traffic
 
 log = logging.getLogger("flwr")
 

@@ -16,6 +16,7 @@ from fl_lightning.errors import InputError
 from fl_lightning.flower.deployment.job_description import RESTARTED, JobDescription
 from fl_lightning.flower.deployment.own_data import own_examples
 from fl_lightning.flower.deployment.run_config import read_job
+from fl_lightning.link.store import Store
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, place
 from fl_lightning.models.devices import clients_device
@@ -24,8 +25,7 @@ from fl_lightning.models.probing import federation_for
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import match_name
-from fl_lightning.wire.messages import RECORD, from_record
-from fl_lightning.wire.state import ClientState
+from fl_lightning.wire.messages import RECORD, from_record, to_record
 
 _STATE = "fl-lightning"
 _OVERRIDES = {"data-root": "data.root", "device": "engine.device", "threads": "engine.threads"}
@@ -36,10 +36,10 @@ _KEYS = ("partition-id", "num-partitions", *_OVERRIDES)
 def node_for(message: Message, context: Context) -> Iterator[Node]:
     """Lend the client, with its state from `context`, and put that back if all goes well."""
     if message.metadata.message_type == MessageType.QUERY:
-        state = ClientState()  # Flower may have kept what an earlier run left
+        state = Store()  # Flower may have kept what an earlier run left
         state.keep("job_description", from_record(message.content))
     elif _STATE in context.state:
-        state = ClientState.from_record(RecordDict({RECORD: context.state[_STATE]}))
+        state = Store.loaded(from_record(RecordDict({RECORD: context.state[_STATE]})))
     else:
         raise InputError(RESTARTED)
     own = _own_settings(context.node_config)
@@ -49,7 +49,7 @@ def node_for(message: Message, context: Context) -> Iterator[Node]:
     torch.set_num_threads(site.config.engine.threads)
     keep_freed_memory()
     yield site.node(number, JobDescription.read(state.get("job_description")), state)
-    context.state[_STATE] = state.to_record()[RECORD]
+    context.state[_STATE] = to_record(state.dumped())[RECORD]
 
 
 def _own_settings(node_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class _Site:
     has_own_root: bool
     job_description: JobDescription | None = None
 
-    def node(self, number: int, job_description: JobDescription, state: ClientState) -> Node:
+    def node(self, number: int, job_description: JobDescription, state: Store) -> Node:
         if job_description != self.job_description:
             self._set_up(job_description)
         examples = self._share(number).to(self._client.device)

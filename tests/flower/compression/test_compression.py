@@ -223,7 +223,7 @@ def test_the_mod_alone_changes_nothing_but_warns(caplog):
 @pytest.mark.parametrize(
     ("arguments", "settings", "message"),
     [
-        ((LegacyFedAvg(), "eden"), {"bits": 9}, "bits = 9: must be less than or equal to 8"),
+        ((LegacyFedAvg(), "eden"), {"bits": 9}, "bits = 9: must be a number above 0 and at most 8"),
         ((FedAvg(), "powersgd"), {"feedback": "none"}, "needs ef or ef21"),
         ((FedAvg(),), {"exact": [None]}, "must list arrays' names"),
         ((FedAvg(), "nowhere.py:Codec"), {}, "there is no file"),

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import fl_lightning
-from fl_lightning.wire import stopwatch
+from fl_lightning.link import meter as stopwatch
 from tests.jobs import small_run
 
 

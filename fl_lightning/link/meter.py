@@ -1,14 +1,17 @@
-"""The one meter: the bytes that have crossed, in a run or in a compressed Flower app."""
+"""The one meter: the bytes that have crossed a link, and the time spent coding them."""
 
+import time
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from fl_lightning.codecs.payload import Payload
 from fl_lightning.settings.pipeline import DIRECTIONS, Direction
 
-__all__ = ["DIRECTIONS", "Direction", "Traffic"]
+__all__ = ["DIRECTIONS", "Direction", "Traffic", "coding", "coding_time"]
 
 
 @dataclass
@@ -96,3 +99,34 @@ class Traffic:
         self._turns = Counter({tuple(key): count for key, count in state["turns"]})
         self.uplink_bytes, self.downlink_bytes = map(self.total, DIRECTIONS)
         self.coding_seconds = state.get("coding_seconds", 0.0)
+
+
+@dataclass
+class Stopwatch:
+    seconds: float = 0.0
+
+
+_current: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
+
+
+@contextmanager
+def coding_time() -> Iterator[Stopwatch]:
+    """Sum up all `coding` within this block, less that within an inner block of this kind."""
+    token = _current.set(stopwatch := Stopwatch())
+    try:
+        yield stopwatch
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def coding() -> Iterator[None]:
+    """Mark a block or a function as coding. One within another counts once."""
+    stopwatch, began = _current.get(), time.perf_counter()
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+    if stopwatch:
+        stopwatch.seconds += time.perf_counter() - began

@@ -3,7 +3,7 @@ import weakref
 import torch
 
 from fl_lightning.codecs.trees import dump_tree, load_tree
-from fl_lightning.wire.state import ClientState
+from fl_lightning.link.store import Store
 
 
 def test_a_tree_round_trips():
@@ -14,11 +14,11 @@ def test_a_tree_round_trips():
     assert loaded == tree
 
 
-def test_a_stowed_slot_leaves_memory_and_comes_back(tmp_path):
-    state, tensor = ClientState(tmp_path / "client"), torch.arange(5.0)
+def test_a_slot_that_is_put_away_leaves_memory_and_comes_back(tmp_path):
+    state, tensor = Store(tmp_path / "client"), torch.arange(5.0)
     alive = weakref.ref(tensor)
-    state.spill_to_disk("bit0", {"w": tensor})
+    state.put("bit0", {"w": tensor})
     del tensor
     assert alive() is None
     assert state.get("bit0")["w"].tolist() == [0, 1, 2, 3, 4]
-    assert ClientState.from_record(state.to_record()).get("bit0")["w"].tolist() == [0, 1, 2, 3, 4]
+    assert Store.loaded(state.dumped()).get("bit0")["w"].tolist() == [0, 1, 2, 3, 4]

@@ -1,15 +1,13 @@
 """What a client remembers between messages."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from flwr.app import RecordDict
-
 from fl_lightning.codecs.trees import dump_tree, load_tree, read_tree, save_tree
-from fl_lightning.wire.messages import from_record, to_record
 
 
-class ClientState:
+class Store:
     """One client's memory: named slots, each a tree of tensors and plain values.
 
     A slot is either kept in memory, or spilled to a file under `folder`, if there is one,
@@ -35,14 +33,12 @@ class ClientState:
         """Hold `value` itself, so that later changes to its tensors are part of the state."""
         self._slots[slot] = value
 
-    def spill_to_disk(self, slot: str, value: Any) -> None:
+    def put(self, slot: str, value: Any) -> None:
         """Put away a value that is not needed before the next round."""
         if self._folder is None:
             self.keep(slot, value)
         else:
             save_tree(value, self._file(slot, self._folder))
-
-    stow = spill_to_disk  # its name in release 0.2.0
 
     def pop(self, slot: str) -> Any:
         """Return a slot's value, or None, and remove the slot."""
@@ -69,12 +65,13 @@ class ClientState:
         self._slots[slot] = folder / slot
         return folder / slot
 
-    def to_record(self) -> RecordDict:
-        return to_record({slot: self.dump(slot) for slot in self.slots})
+    def dumped(self) -> dict[str, bytes]:
+        return {slot: self.dump(slot) for slot in self.slots}
 
     @classmethod
-    def from_record(cls, record: RecordDict) -> Self:
-        state = cls()
-        for slot, data in (from_record(record) if record else {}).items():
-            state.load(slot, data)
-        return state
+    def loaded(cls, slots: Mapping[str, bytes]) -> Self:
+        """Undo `dumped`."""
+        store = cls()
+        for slot, data in slots.items():
+            store.load(slot, data)
+        return store
