@@ -1,5 +1,7 @@
+import logging
 import os
 import runpy
+import sys
 import tempfile
 from pathlib import Path
 
@@ -25,3 +27,21 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command in this process; return its exit status, output and errors."""
+    from fl_lightning.cli.main import main
+
+    log = logging.getLogger("fl_lightning")
+    monkeypatch.setattr(log, "handlers", [])
+    monkeypatch.setattr(log, "propagate", True)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fl-lightning", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return call

@@ -12,36 +12,61 @@ from fl_lightning.codecs.trees import load_tree
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.training.evaluation import evaluate
 from fl_lightning.training.reopening import reopen_config
-from tests.jobs import REPOSITORY
+from tests.jobs import REPOSITORY, read_metrics
 from tests.runs.stored import change, contents, zeroed
 
-STORED = sorted(REPOSITORY.glob("tests/stored/format-*/*"))
+STORED = REPOSITORY / "tests/stored"
+RUNS = sorted(str(path.parent.relative_to(STORED)) for path in STORED.glob("*/*/config.toml"))
+FINISHED = [name for name in RUNS if name != "format-2/stopped"]
 
 
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_a_stored_run_can_be_evaluated_and_extended(stored):
-    folder = RunFolder.existing(shutil.copytree(stored, "run"))
+def copy(name):
+    """Copy a stored run to `run`, and return the overrides that lead it to its data."""
+    shutil.copytree(STORED / name, "run")
+    return {"data.root": str(STORED / "table.csv")} if name.endswith("table") else {}
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_stored_run_can_be_evaluated_and_extended(name):
+    data, folder = copy(name), RunFolder.existing("run")
     before = folder.result().metrics
-    measures = evaluate(folder, reopen_config(folder, {}, may_extend=False))
+    measures = evaluate(folder, reopen_config(folder, data, may_extend=False))
     assert measures["loss"] == pytest.approx(before[-1]["loss"], rel=1e-4)
 
-    after = fl_lightning.resume("run", {"train.rounds": len(before) + 1}).metrics
-    assert after[:-1] == before
+    after = fl_lightning.resume("run", data | {"train.rounds": len(before) + 1}).metrics
+    assert [{key: row[key] for key in before[0]} for row in after[:-1]] == before
     assert after[-1]["train_loss"] < before[0]["train_loss"]
 
 
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_a_stored_run_is_left_alone_if_intact_and_restored_if_not(stored):
-    folder = RunFolder.existing(shutil.copytree(stored, "run"))
-    intact = fl_lightning.resume("run")
-    assert contents("run") == contents(stored)
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_stored_run_is_left_alone_if_intact_and_restored_if_not(name):
+    data, stored = copy(name), contents(STORED / name)
+    intact = fl_lightning.resume("run", data)
+    assert contents("run").items() >= stored.items()
 
-    for name in ("model.safetensors", "metrics.csv", "summary.json"):
-        change(folder.path / name, zeroed)
-    restored = fl_lightning.resume("run")
+    for file in ("model.safetensors", "metrics.csv", "summary.json"):
+        change(intact.folder / file, zeroed)
+    restored = fl_lightning.resume("run", data)
     assert restored.metrics == intact.metrics
     assert restored.summary["saving"] == intact.summary["saving"]
-    assert contents("run")["model.safetensors"] == contents(stored)["model.safetensors"]
+    assert contents("run")["model.safetensors"] == stored["model.safetensors"]
+
+
+def test_a_run_that_was_stopped_midway_goes_on_from_its_checkpoint():
+    copy("format-2/stopped")
+    first = read_metrics("run")[0]
+    rows = fl_lightning.resume("run").metrics
+    assert [row["round"] for row in rows] == [1, 2, 3, 4]
+    assert rows[0]["wall_seconds"] == float(first["wall_seconds"])
+    assert rows[-1]["train_loss"] < rows[0]["train_loss"]
+
+
+def test_a_stored_sweep_is_finished_and_gives_the_table_that_it_gave(cli):
+    copy("format-2/sweep")
+    plan = cli("sweep", STORED / "sweep.toml", "--out", "run", "--dry-run")[1]
+    assert plan.count("finished") >= 4
+    table = cli("report", "run")[1]
+    assert all(cell in table for cell in ("18.3 ± 2.4", "15.8 ± 5.9", "-2.5 ± 3.5", "28.7×"))
 
 
 def test_thrifts_stored_differences_decode_to_the_model_that_they_were_made_for():
