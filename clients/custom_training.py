@@ -12,11 +12,9 @@ from torch import Tensor
 from fl_lightning.data.batches import Batches
 from fl_lightning.data.items import Batch
 from fl_lightning.models.lightning_setup import fit, trainer_on
-from fl_lightning.models.optimizer import clip_gradients
 from fl_lightning.settings.train import TrainSettings
 
-from .proximal import ProximalTerm
-from .virtual_bits import VirtualBits
+from .training import StepHook, after_step, before_step, trainable
 
 
 class _Epochs:
@@ -35,31 +33,21 @@ class _Epochs:
 
 
 class _Watch:
-    """Sums the loss, and lends the optimizer the virtual bits in place of their weights."""
+    """Sums the loss, and runs the hooks around each optimizer's step."""
 
     def __init__(
-        self,
-        batches: Batches,
-        settings: TrainSettings,
-        round_: int,
-        bits: Sequence[VirtualBits],
-        proximal: ProximalTerm,
+        self, batches: Batches, settings: TrainSettings, round_: int, hooks: Sequence[StepHook]
     ) -> None:
         self.loss_sum: Tensor | float = 0.0
         self.examples = 0
         """Those of the steps that returned a loss."""
-        self._batches, self._settings, self._bits, self._proximal = (
-            batches,
-            settings,
-            bits,
-            proximal,
-        )
+        self._batches, self._hooks = batches, hooks
+        self._stepped: dict[str, Tensor] = {}
         self._lr_factor = settings.lr_factor(round_)
-        self._lent: list[VirtualBits] = []
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         for optimizer in trainer.optimizers:
-            optimizer.register_step_post_hook(self._take_back)
+            optimizer.register_step_post_hook(self._after_step)
             for group in optimizer.param_groups:
                 for key in group.keys() & {"lr", "initial_lr"}:
                     group[key] = group[key] * self._lr_factor
@@ -69,16 +57,12 @@ class _Watch:
                 config.scheduler.base_lrs = [rate * self._lr_factor for rate in rates]
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        stepped = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-        self._proximal.add_gradient(stepped.values())
-        clip_gradients(stepped.values(), self._settings)
-        self._lent = [bits for bits in self._bits if id(bits.weight) in stepped]
-        for bits in self._lent:
-            bits.lend()
+        own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        self._stepped = {name: p for name, p in trainable(module).items() if id(p) in own}
+        before_step(self._hooks, self._stepped)
 
-    def _take_back(self, *_: object) -> None:
-        while self._lent:
-            self._lent.pop().take_back()
+    def _after_step(self, *_: object) -> None:
+        after_step(self._hooks, self._stepped)
 
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int
@@ -93,8 +77,7 @@ class _Watch:
         """Let go of all that is large: a Trainer waits for the cycle collector."""
         for optimizer in trainer.optimizers:
             optimizer.state.clear()
-        module.zero_grad()
-        self._bits, self._proximal = (), ProximalTerm((), 0)
+        self._hooks = ()
 
 
 @cache
@@ -110,14 +93,13 @@ def fit_own(
     device: torch.device,
     settings: TrainSettings,
     round_: int,
-    bits: Sequence[VirtualBits],
+    hooks: Sequence[StepHook],
 ) -> tuple[Tensor | float, int]:
     """Return the sum of the examples' losses, and their number.
 
     A new Trainer lets the module count from epoch 0.
     """
-    proximal = ProximalTerm(module.parameters(), settings.proximal)
-    watch = _callback(package)(batches, settings, round_, bits, proximal)
+    watch = _callback(package)(batches, settings, round_, hooks)
     trainer = trainer_on(device, settings.precision, package, [watch], logs=True)
     fit(trainer, module, _Epochs(batches, module), math.ceil(len(batches) / batches.steps_an_epoch))
     return watch.loss_sum, watch.examples

@@ -34,6 +34,6 @@ class DAdaQuantClient(FedAvgClient[DAdaQuantSettings]):
             for batch in InOrder(shard.examples, shard.normalise, size, draw):
                 scores, targets = predict(self.model, batch, task)
                 sums, counts = task.summed_losses(scores, targets)
-                total, terms = total + task.total_loss(scores, targets, sums), terms + counts.sum()
+                total, terms = total + sums.sum(), terms + counts.sum()
         require_finite([total])
         return float(total) / max(1, float(terms))

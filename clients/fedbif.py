@@ -8,6 +8,7 @@ from fl_lightning.codecs.payload import Payload, checksum, decode_count, read_pl
 from fl_lightning.data.batches import Shard
 from fl_lightning.link.meter import coding
 from fl_lightning.link.store import Store
+from fl_lightning.models.custom import lightning_package
 from fl_lightning.models.tensors import Tensors, bit_trained
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
@@ -15,7 +16,16 @@ from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
 
 from .base import require_finite
-from .virtual_bits import STORAGE, Received, VirtualBits, first_magnitudes, inherited_bound
+from .training import StepHook
+from .virtual_bits import (
+    STORAGE,
+    LentBits,
+    Received,
+    SgdOnBits,
+    VirtualBits,
+    first_magnitudes,
+    inherited_bound,
+)
 from .whole_model import WholeModelClient
 
 REDRAWN_BOUND = 0.001
@@ -57,7 +67,7 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
         del magnitudes
 
         plain = read_plain(payload, self.tensors, self.plain)
-        reply = self.train(plain, round_, shard, bits=[*trained.values()])
+        reply = self.train(plain, round_, shard, hooks=[self._hook(trained, round_, shard)])
         require_finite(virtual for bits in trained.values() for virtual in bits.virtual.values())
 
         finished = {name: bits.finish() for name, bits in trained.items()}
@@ -71,6 +81,12 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
                 before = coded[name].field(active) if entropy else None
                 reply[f"codes/{name}"] = write_codes(bits, len(active), entropy, before)
             return reply | write_plain(self.tensors, self.plain)
+
+    def _hook(self, bits: dict[str, VirtualBits], round_: int, shard: Shard) -> StepHook:
+        train = self.config.train
+        if train.optimizer == "sgd" and not lightning_package(self.model):
+            return SgdOnBits(bits, train.rates(round_, train.steps(len(shard))), train)
+        return LentBits(bits)
 
     def _read(self, payload: Payload, active: range, held: Tensors) -> _Decoded:
         """A worker's clients are mostly sent the same codes, which it then decodes once."""

@@ -1,6 +1,7 @@
 """FedBiF's virtual bits: floats whose signs are the bits being trained."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self, cast
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from fl_lightning.codecs.rounding import stochastic_round
 from fl_lightning.settings.train import TrainSettings
 from fl_lightning.wire.bitplanes import CodedTensor
+
+from .training import Parameters, StepHook
 
 
 @dataclass(frozen=True)
@@ -162,3 +165,35 @@ class VirtualBits:
             codes = bit if codes is None else codes << 1 | bit
             magnitudes[position] = virtual.abs_().to(self._storage.dtype)
         return cast(Tensor, codes), magnitudes
+
+
+class LentBits(StepHook):
+    """Has any optimizer step on the virtual bits, by putting them in their weights' place."""
+
+    def __init__(self, bits: Mapping[str, VirtualBits]) -> None:
+        self._bits = bits
+
+    def before_step(self, parameters: Parameters) -> None:
+        for name in filter(parameters.__contains__, self._bits):
+            self._bits[name].lend()
+
+    def after_step(self, parameters: Parameters) -> None:
+        for name in filter(parameters.__contains__, self._bits):
+            self._bits[name].take_back()
+
+
+class SgdOnBits(StepHook):
+    """Takes SGD's step on the virtual bits itself, which spares the copies of `LentBits`.
+
+    It uses up their weights' gradients, so the optimizer leaves those weights alone.
+    """
+
+    def __init__(
+        self, bits: Mapping[str, VirtualBits], rates: Iterable[float], settings: TrainSettings
+    ) -> None:
+        self._bits, self._rates, self._settings = bits, iter(rates), settings
+
+    def before_step(self, parameters: Parameters) -> None:
+        lr = next(self._rates)
+        for bits in self._bits.values():
+            bits.step(lr, self._settings)

@@ -1,56 +1,22 @@
 """Clients that train the whole model for a round."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload, encode_count, encode_number
 from fl_lightning.data.batches import Batches, Shard
-from fl_lightning.data.items import Batch, predict
 from fl_lightning.models.custom import in_training, lightning_package
 from fl_lightning.models.lightning_setup import fabric_on
-from fl_lightning.models.optimizer import AdamW, Sgd, build_optimizer, clip_gradients
-from fl_lightning.models.tensors import Tensors, assign, tensors_of
+from fl_lightning.models.optimizer import build_optimizer
+from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.train import TrainSettings
-from fl_lightning.tasks.base import Task, build_task
+from fl_lightning.tasks.base import build_task
 
 from .base import Client, S, require_finite
 from .custom_training import fit_own
-from .proximal import ProximalTerm
-from .virtual_bits import VirtualBits
-
-
-class Learner(LightningModule):
-    """A model with its task's loss.
-
-    Fabric drives it, since a Trainer's start and hooks would add a tenth to a small client's round.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def training_step(self, batch: Batch, task: Task) -> Tensor:
-        return task.loss(*predict(self.model, batch, task))
-
-
-def _step(
-    optimizer: Sgd | AdamW, bits: Sequence[VirtualBits], lr: float, settings: TrainSettings
-) -> None:
-    if isinstance(optimizer, Sgd):
-        # Each takes its weight's gradient away, so the optimizer leaves that weight alone.
-        for virtual_bits in bits:
-            virtual_bits.step(lr, settings)
-        optimizer.step(lr)
-        return
-    for virtual_bits in bits:
-        virtual_bits.lend()
-    optimizer.step(lr)
-    for virtual_bits in bits:
-        virtual_bits.take_back()
+from .training import Learner, StepHook, hooks_for, train, trainable
 
 
 class LocalTraining:
@@ -63,27 +29,23 @@ class LocalTraining:
         self.config, self.model, self.device = config, model, device
         self.tensors = tensors_of(model)
         self._frozen = {n: p for n, p in model.named_parameters() if not p.requires_grad}
-        self._learner = Learner(model).to(device)
         self._fabric = fabric_on(device, config.train.precision)
 
     def train(
-        self, weights: Tensors, round_: int, shard: Shard, *, bits: Sequence[VirtualBits] = ()
+        self,
+        weights: Mapping[str, Tensor],
+        round_: int,
+        shard: Shard,
+        *,
+        hooks: Sequence[StepHook] = (),
     ) -> Payload:
-        """Train `tensors`, starting from `weights`. Return the count and loss that open a reply.
-
-        A weight that has `bits` is trained through them.
-        """
+        """Train `tensors`, starting from `weights`. Return the count and loss that open a reply."""
         assign(self.tensors, weights)
-        settings, versions = self.config.train, {n: p._version for n, p in self._frozen.items()}
-        batches = Batches(shard, round_)
+        versions = {name: tensor._version for name, tensor in self._frozen.items()}
+        self.model.zero_grad()
         with shard.draw("dropout", round_).as_every_default(self.device):
-            if package := lightning_package(self.model):
-                total, count = fit_own(
-                    self.model, package, batches, self.device, settings, round_, bits
-                )
-            else:
-                total = self._fit(batches, build_task(shard.task), round_, bits)
-                count = sum(batches.sizes)
+            total, count = self._fit(round_, shard, hooks)
+        self.model.zero_grad()
         for name, parameter in self._frozen.items():
             if parameter._version != versions[name]:
                 raise RuntimeError(f"{name} was frozen, and so is never sent, but it has changed")
@@ -91,26 +53,18 @@ class LocalTraining:
             self._follow_the_model()
         return self.opening(total, count, shard)
 
-    @torch.enable_grad()
     def _fit(
-        self, batches: Batches, task: Task, round_: int, bits: Sequence[VirtualBits]
-    ) -> Tensor | float:
-        """Take a round's steps with a fresh optimizer, and return the examples' summed loss."""
-        learner, settings = in_training(self._learner), self.config.train
-        learner.zero_grad()
-        parameters, lr = list(learner.parameters()), settings.lr * settings.lr_factor(round_)
-        optimizer = build_optimizer(parameters, settings)
-        proximal = ProximalTerm(parameters, settings.proximal)
-        total: Tensor | float = 0.0
-        for batch, size in zip(batches, batches.sizes, strict=True):
-            with self._fabric.autocast():
-                loss = learner.training_step(batch, task)
-            self._fabric.backward(loss)
-            proximal.add_gradient(parameters)
-            clip_gradients(parameters, settings)
-            _step(optimizer, bits, lr, settings)
-            total = total + loss.detach() * size  # on the device, which is not waited for
-        return total
+        self, round_: int, shard: Shard, hooks: Sequence[StepHook]
+    ) -> tuple[Tensor | float, int]:
+        """Take a round's steps, and return the examples' summed loss and their number."""
+        settings, batches = self.config.train, Batches(shard, round_)
+        hooks = [*hooks_for(settings, trainable(self.model)), *hooks]
+        if package := lightning_package(self.model):
+            return fit_own(self.model, package, batches, self.device, settings, round_, hooks)
+        learner = Learner(in_training(self.model), build_task(shard.task), self._fabric)
+        optimizer = build_optimizer(self.model.parameters(), settings)
+        rates = settings.rates(round_, len(batches))
+        return train(learner, batches, hooks, optimizer, rates), sum(batches.sizes)
 
     def opening(self, total_loss: Tensor | float, count: int, shard: Shard) -> Payload:
         """Check the trained `tensors`, and return the count and the mean loss that open a reply."""

@@ -120,7 +120,7 @@ class Worker:
                 batch = as_batch(self._held_out[split][rows], self._normalise, draw)
                 scores, targets = predict(self._model, batch, task)
             sums, terms = task.summed_losses(scores, targets)
-            totals.append(task.total_loss(scores, targets, sums))
+            totals.append(sums.sum())
             outcomes.append(
                 {"loss": sums, "terms": terms, **task.outcomes(scores, targets, metrics)}
             )

@@ -88,3 +88,7 @@ class TrainSettings(Section):
         if self.schedule == "constant":
             return 1.0
         return (1 + math.cos(math.pi * (round_ - 1) / self.rounds)) / 2
+
+    def rates(self, round_: int, steps: int) -> list[float]:
+        """Return the learning rate of each step of a client's round."""
+        return [self.lr * self.lr_factor(round_)] * steps

@@ -60,10 +60,6 @@ class Task(ABC):
         sums, terms = self.summed_losses(scores, targets)
         return sums.sum() / terms.sum().clamp(min=1)
 
-    def total_loss(self, scores: Tensor, targets: Tensor, sums: Tensor) -> Tensor:
-        """Return the total of a batch's `sums`."""
-        return sums.sum()
-
     def example_losses(self, scores: Tensor, targets: Tensor) -> Tensor:
         sums, terms = self.summed_losses(scores, targets)
         return sums / terms.clamp(min=1)

@@ -46,10 +46,6 @@ class Classification(Task):
     def loss(self, scores: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(scores, targets)
 
-    def total_loss(self, scores: Tensor, targets: Tensor, sums: Tensor) -> Tensor:
-        """Torch's own sum rounds otherwise, and stored runs have its figure."""
-        return F.cross_entropy(scores, targets, reduction="sum")
-
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         return kl_divergence(student, teacher)
 

@@ -2,11 +2,13 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.nn.functional as F
+from fl_lightning.clients.training import StepHook
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import fl_lightning
+from tests.jobs import small_training
 
 
 class Plain(nn.Module):
@@ -46,3 +48,24 @@ def test_three_steps_are_sgd_on_the_loss_with_the_term_written_out(kind):
         load_file(result.folder / "model.safetensors"), dict(model.state_dict())
     )
     assert result.metrics[0]["train_loss"] == pytest.approx(sum(losses).item() / 3)
+
+
+@pytest.mark.parametrize("kind", [Plain, Lit])
+def test_a_hook_decides_each_step_and_no_gradient_outlasts_the_round(kind):
+    class Ones(StepHook):
+        def before_step(self, parameters):
+            for parameter in parameters.values():
+                parameter.grad.fill_(1)
+
+        def after_step(self, parameters):
+            seen.append(parameters["layer.bias"].tolist())
+
+    data = [TensorDataset(torch.randn(8, 3), torch.arange(8) % 2)] * 2
+    job = {"method.name": "fedavg", "data.clients": 1, "train.batch_size": 4, "train.lr": 0.5}
+    job |= {"data.train_size": "all", "data.test_size": "all"}
+    worker = small_training(job | {"model.name": kind, "data.name": lambda: data}).engine._worker
+    client, seen = worker._method, []
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in client.tensors.items()}
+    client.train(zeros, 1, worker._nodes[0].shard, hooks=[Ones()])
+    assert seen == [[-0.5, -0.5], [-1, -1]]
+    assert all(parameter.grad is None for parameter in client.model.parameters())

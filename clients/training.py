@@ -1,0 +1,120 @@
+"""The clients' training loop, and the hooks by which a method changes its steps."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from lightning.fabric import Fabric
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from fl_lightning.data.batches import Batches
+from fl_lightning.data.items import Batch, predict
+from fl_lightning.models.optimizer import AdamW, Sgd
+from fl_lightning.settings.train import TrainSettings
+from fl_lightning.tasks.base import Task
+
+Parameters = Mapping[str, Tensor]
+"""The parameters that an optimizer steps, by their names in the model."""
+
+
+class StepHook:
+    """What a method does around each optimizer step, in our loop or under a module's Trainer.
+
+    Hooks run in the order given and without autograd, after FedProx's term and `train.clip_norm`.
+    A module with several optimizers calls them for each, with that optimizer's parameters.
+
+    Example:
+        class SignsOnly(StepHook):
+            def before_step(self, parameters):
+                for parameter in parameters.values():
+                    parameter.grad.sign_()
+    """
+
+    def before_step(self, parameters: Parameters) -> None:
+        """The gradients are ready, and may be changed. An unused parameter's is None."""
+
+    def after_step(self, parameters: Parameters) -> None:
+        """The optimizer has moved the parameters."""
+
+
+class ProximalTerm(StepHook):
+    """FedProx (Li et al., 2020), which adds μ/2 · ‖w − w_received‖² to a client's loss."""
+
+    def __init__(self, received: Parameters, mu: float) -> None:
+        self._mu = mu
+        self._received = {name: tensor.detach().clone() for name, tensor in received.items()}
+
+    def before_step(self, parameters: Parameters) -> None:
+        for name, parameter in parameters.items():
+            pull = (parameter - self._received[name]).mul_(self._mu)
+            parameter.grad = pull if parameter.grad is None else pull.add_(parameter.grad)
+
+
+class Clipping(StepHook):
+    def __init__(self, norm: float) -> None:
+        self._norm = norm
+
+    def before_step(self, parameters: Parameters) -> None:
+        nn.utils.clip_grad_norm_(parameters.values(), self._norm)
+
+
+def hooks_for(settings: TrainSettings, received: Parameters) -> list[StepHook]:
+    """Return the hooks that `[train]` asks for, whatever the method."""
+    hooks: list[StepHook] = []
+    if settings.proximal:
+        hooks.append(ProximalTerm(received, settings.proximal))
+    if settings.clip_norm:
+        hooks.append(Clipping(settings.clip_norm))
+    return hooks
+
+
+@torch.no_grad()
+def before_step(hooks: Sequence[StepHook], parameters: Parameters) -> None:
+    for hook in hooks:
+        hook.before_step(parameters)
+
+
+@torch.no_grad()
+def after_step(hooks: Sequence[StepHook], parameters: Parameters) -> None:
+    for hook in hooks:
+        hook.after_step(parameters)
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+
+
+class Learner(LightningModule):
+    """A model with its task's loss.
+
+    Fabric drives it, since a Trainer's start and hooks would add a tenth to a small client's round.
+    """
+
+    def __init__(self, model: nn.Module, task: Task, driver: Fabric) -> None:
+        super().__init__()
+        self.model, self.task, self.driver = model, task, driver
+
+    def training_step(self, batch: Batch) -> Tensor:
+        return self.task.loss(*predict(self.model, batch, self.task))
+
+
+@torch.enable_grad()
+def train(
+    learner: Learner,
+    batches: Batches,
+    hooks: Sequence[StepHook],
+    optimizer: Sgd | AdamW,
+    rates: Iterable[float],
+) -> Tensor | float:
+    """Take a step on each batch at its learning rate, and return the examples' summed loss."""
+    parameters = trainable(learner.model)
+    total: Tensor | float = 0.0
+    for batch, size, lr in zip(batches, batches.sizes, rates, strict=True):
+        with learner.driver.autocast():
+            loss = learner.training_step(batch)
+        learner.driver.backward(loss)
+        before_step(hooks, parameters)
+        optimizer.step(lr)
+        after_step(hooks, parameters)
+        total = total + loss.detach() * size  # on the device, which is not waited for
+    return total
