@@ -11,7 +11,6 @@ from fl_lightning.models.build import meta_model, model_bytes
 from fl_lightning.models.split import halves
 from fl_lightning.models.stacking import stacking_obstacle
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.split import SplitSettings
 from fl_lightning.wire.links import Links
 
 BATCHED_CLIENTS = {
@@ -46,7 +45,7 @@ class Batching:
 
 
 def plan_batching(config: Config, federation: Federation, *, on_gpu: bool) -> Batching:
-    wanted, is_split = config.engine.batch_clients, isinstance(config.method, SplitSettings)
+    wanted, is_split = config.engine.batch_clients, config.method.splits_model
     if not (on_gpu if wanted == "auto" else wanted):
         return Batching()
     if not (obstacle := _job_obstacle(config, federation)):
@@ -73,14 +72,9 @@ def _job_obstacle(config: Config, federation: Federation) -> str | None:
 
 
 def _teams(config: Config, model_size: int) -> Iterator[tuple[int, ...]]:
-    """Split clients are alike if they have the same bottleneck and send as many values."""
-    method, alike = config.method, defaultdict[Hashable, list[int]](list)
+    alike = defaultdict[Hashable, list[int]](list)
     for client, group in enumerate(Links(config).group_of):
-        kind = isinstance(method, SplitSettings) and (
-            method.width(group),
-            method.kept(group, 2**24),
-        )
-        alike[kind].append(client)
+        alike[config.method.client_kind(group)].append(client)
     limits = (
         _MOST_CLIENTS,
         _MOST_EXAMPLES // config.train.batch_size,

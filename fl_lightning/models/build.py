@@ -18,7 +18,6 @@ from fl_lightning.plugins.calls import error_context
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.model import ModelSettings
-from fl_lightning.settings.split import SplitSettings
 from fl_lightning.tasks.spec import TaskSpec
 
 _ARCHITECTURES: dict[str, Callable[[TaskSpec, ModelSettings], nn.Sequential]] = {
@@ -47,7 +46,7 @@ def build_model(config: Config, task: TaskSpec) -> nn.Module:
             model = _ARCHITECTURES[settings.name](task, settings)
             if settings.init != "auto":
                 _start_convolutions(model, settings.init)
-        if isinstance(config.method, SplitSettings):
+        if config.method.splits_model:
             return prepared_for_split(model, config, task)
     return model
 

@@ -17,7 +17,6 @@ from fl_lightning.plugins.calls import error_context
 from fl_lightning.plugins.loading import describe
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import ConflictError
-from fl_lightning.settings.split import SplitSettings
 from fl_lightning.settings.tasks import Score, mode_of
 from fl_lightning.tasks.spec import NO_TASK
 
@@ -48,7 +47,7 @@ def plan_scoring(config: Config, federation: Federation) -> Scoring:
     """Raise an InputError if the model cannot be tested, or not by the score that was asked for."""
     logged: dict[str, str] = {}
     problem, has_metrics = "", federation.task.name != NO_TASK
-    if config.model.is_own and not isinstance(config.method, SplitSettings):
+    if config.model.is_own and not config.method.splits_model:
         model = build_model(config, federation.task)
         if own_test_step(model):
             logged, problem = _logged_names(model, federation)

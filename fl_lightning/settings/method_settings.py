@@ -1,7 +1,7 @@
 """What the settings of every method can say about it, before torch is imported."""
 
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Hashable, Iterator
+from typing import Any, ClassVar, Self
 
 from fl_lightning.settings.fields import Section
 from fl_lightning.settings.train import TrainSettings
@@ -18,12 +18,19 @@ class MethodSettings(Section):
     name: str
     """The method."""
 
+    splits_model: ClassVar[bool] = False
+    """Whether clients hold only the model's front, and the server trains the rest."""
+
     def resolved(self, train: TrainSettings) -> Self:
         """Fill in the defaults that follow from the job."""
         return self
 
     def tied_to_rounds(self, before: int, after: int) -> str | None:
         """Name a setting whose default would differ between runs of these lengths."""
+        return None
+
+    def client_kind(self, group: int) -> Hashable:
+        """Return what the clients of two groups must have in common to be trained as one batch."""
         return None
 
     def models_kept(self, turns: int) -> float:

@@ -1,6 +1,7 @@
 """The settings of the split methods, and what they make each group of clients send."""
 
 import math
+from collections.abc import Hashable
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
@@ -25,6 +26,7 @@ class SplitSettings(QuantizingSettings):
     """Bits of each of the front's parameters, both ways: 4 to 16, or `float32`. `auto` is `float32`
     with float32 activations, and otherwise `activation_bits` or 8, whichever is more."""
 
+    splits_model = True
     per_group: ClassVar[str | None] = None
     """The setting that has one entry for each group."""
 
@@ -68,6 +70,10 @@ class SplitSettings(QuantizingSettings):
     def kept(self, group: int, values: int) -> int | None:
         """Return how many of an example's activations are sent with positions, if they are."""
         return None
+
+    def client_kind(self, group: int) -> Hashable:
+        """Clients are alike if they have the same bottleneck and send as many values."""
+        return self.width(group), self.kept(group, 2**24)
 
     def nominal_reduction(self, group: int, cut_channels: int) -> float:
         """Return the paper's factor for a group, which counts activation values alone."""
