@@ -109,7 +109,8 @@ def _require_reportable(definition: Sweep, planned: Sequence[Planned]) -> None:
         is_share = all(
             run.config.task.score == "auto"
             and not run.config.model.is_own
-            and not (run.config.data.is_own or run.config.data.name in ("csv", "npz"))
+            and not (run.config.data.is_own or run.config.data.is_table)
+            and run.config.data.name != "npz"
             for run in planned
         )
         options = read_options(definition.report, "{}", is_share=is_share)

@@ -61,6 +61,8 @@ class Dataset:
     test_owners: np.ndarray | None = None
     """The same of each test example, if it is known for any. It is -1 for nobody's."""
     client_names: tuple[str, ...] = ()
+    validation: Examples | None = None
+    """The data's own validation split."""
     train_is_test: bool = False
     """Whether only one of the two was read, and stands in for the other."""
     fit: Callable[..., tuple[TaskSpec, Encoder]] | None = None
@@ -69,6 +71,9 @@ class Dataset:
     """Of our images: the fields of their `TaskSpec` that the pixels do not decide."""
     doubt: str = ""
     """Why the labels fit no task, if they do not."""
+    file_notes: Mapping[str, str] = field(default_factory=dict)
+    """For `--dry-run`: what became of each file or folder; `column_notes` likewise."""
+    column_notes: Mapping[str, str] = field(default_factory=dict)
 
     def with_test_set(self, seed: int) -> Self:
         """Return this with a fifth of its training examples as the test set."""

@@ -1,7 +1,8 @@
 """A data set divided for one job: the clients' shares, the validation set and the test set."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import cast
 
@@ -35,6 +36,9 @@ class Federation:
     client_names: tuple[str, ...] = ()
     doubt: str = ""
     """Why the labels fit no task, if they do not."""
+    file_notes: Mapping[str, str] = field(default_factory=dict)
+    """For `--dry-run`: what became of each file or folder; `column_notes` likewise."""
+    column_notes: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def sizes(self) -> list[int]:
@@ -70,7 +74,7 @@ def load_federation(
     settings, spare = config.data, "train" if may_lack_train else None
     if settings.is_own:
         dataset = read_own(config, keeps_labels=keeps_labels)
-    elif settings.name == "csv":
+    elif settings.is_table:
         from fl_lightning.data.tables import from_files
 
         dataset = from_files(config)
@@ -79,7 +83,9 @@ def load_federation(
     rows = _subset(config, "train_size", len(dataset.train))
     test_rows = np.sort(_subset(config, "test_size", len(dataset.test)))
     held_out = {"test": dataset.test[test_rows]}
-    if settings.validation:
+    if settings.validation == "auto":
+        held_out |= {"validation": dataset.validation} if dataset.validation else {}
+    elif settings.validation:
         if dataset.train_is_test:
             raise InputError("data.validation: the server has no training examples to hold out")
         count = max(1, round(settings.validation * len(rows)))
@@ -101,6 +107,8 @@ def load_federation(
         None if dataset.test_owners is None else dataset.test_owners[test_rows],
         dataset.client_names,
         dataset.doubt,
+        dataset.file_notes,
+        dataset.column_notes,
     )
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class Parts:
     is_split: bool = False
     names: tuple[str, ...] = ()
     has_client_tests: bool = False
+    validation: list[Any] = field(default_factory=list)
 
     def owners(self, config: Config, train: Sequence[str], test: Sequence[str]) -> Owners:
         """`train` and `test` hold each example's entry in `data.client_column`, if there is one."""

@@ -1,10 +1,55 @@
-"""Sharing examples among clients. Each is used once at most, and no client is left empty."""
+"""Splitting data for training and testing, and sharing it among clients.
+
+Each example is used once at most, and no client is left empty.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from fl_lightning.seeding import Draw
 
+log = logging.getLogger(__name__)
+
 _TEST_SHARE = 5
+_VALIDATION_NAMES = ("val", "valid", "validation")
+TEST_NAMES = ("test", "testing", *_VALIDATION_NAMES)
+
+
+def choose_splits(
+    names: Collection[str], validates: bool, is_labelled: Callable[[str], bool] = lambda _: True
+) -> dict[str, str]:
+    """Return which of a user's files, folders or arrays is for `test`, and which for `validation`.
+
+    Where there is no test split with labels, the validation split is tested on.
+    """
+    chosen: dict[str, str] = {}
+    unread = set(names)
+    for split, usual in (("test", TEST_NAMES), ("validation", (*_VALIDATION_NAMES, "dev"))):
+        for name in usual if validates or split == "test" else ():
+            if name in unread and split not in chosen:
+                unread.remove(name)
+                chosen |= {split: name} if is_labelled(name) else {}
+    return chosen
+
+
+def check_classes(
+    classes: Sequence[str], train: np.ndarray, held_out: np.ndarray, tolerated: float = 0.0
+) -> None:
+    """Raise ValueError if the splits each have classes of their own, as when spelled in two ways.
+
+    A share `tolerated` of the held-out labels may be of classes that training lacks.
+    """
+    unlearned = [classes[label] for label in np.setdiff1d(held_out, train)[:5]]
+    untested = [classes[label] for label in np.setdiff1d(train, held_out)[:5]]
+    if unlearned and untested and np.isin(held_out, train, invert=True).mean() > tolerated:
+        raise ValueError(
+            f"the splits name their classes differently: only the training set has {untested}, "
+            f"only the held-out examples {unlearned}"
+        )
+    if unlearned:
+        log.warning("held-out examples of %s count as errors: training has none", unlearned)
 
 
 def held_out_rows(

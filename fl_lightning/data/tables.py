@@ -1,10 +1,12 @@
-"""Tables: CSV files, DataFrames and Hugging Face datasets of plain columns."""
+"""Tables as a `Dataset`: files, DataFrames and Hugging Face datasets of plain columns."""
 
+import json
 import logging
+import re
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,12 +15,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fl_lightning.data.cells import as_labels, as_numbers
-from fl_lightning.data.csv_files import read_csv
+from fl_lightning.data import columns
 from fl_lightning.data.examples import Dataset, Encoder, Examples
-from fl_lightning.data.features import Columns, encode_rows, fit_columns, width_of
 from fl_lightning.data.forms import Parts
 from fl_lightning.data.items import LABEL_KEYS
+from fl_lightning.data.partitions import check_classes, choose_splits
+from fl_lightning.data.table_files import read_table, split_files
 from fl_lightning.data.targets import read_targets
 from fl_lightning.data.text import load_tokenizer, tokenized
 from fl_lightning.errors import InputError
@@ -29,8 +31,8 @@ from fl_lightning.tasks.spec import TaskSpec
 
 log = logging.getLogger(__name__)
 
-_TEST_FILES = ("test.csv", "val.csv", "valid.csv", "validation.csv")
 _TEXT_COLUMNS = ("text", "sentence")
+_ID = re.compile(r"(.*[ _])?(id|uuid)|index|idx|unnamed: 0|.*(?-i:[a-z](Id|ID))", re.IGNORECASE)
 
 
 @contextmanager
@@ -39,101 +41,145 @@ def _naming(source: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except OSError as error:
-        raise InputError(f"data.root: cannot read {error.filename}: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"{source}{error}") from None
+    except (ValueError, OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{source}{getattr(error, 'strerror', None) or error}") from None
 
 
 def from_files(config: Config, *, holds_out: bool = True) -> Dataset:
     """Without `holds_out`, all rows are for training, as on a node with a file of its own."""
-    settings, frames = config.data, []
-    with _naming(f"data.root = {settings.root}: "):
-        paths = _files(settings.root)[: 1 + holds_out]
-    named = [name for name in (*settings.target, *settings.text, settings.client_column) if name]
-    wanted = settings.target or settings.text or (*LABEL_KEYS, *_TEXT_COLUMNS)
-    verbatim = [name for name in named if name not in settings.target]
-    for path in paths:
-        with _naming(f"data.root: {path}: "):
-            frames.append(read_csv(path, wanted, verbatim))
-    parts = Parts(frames[:1], frames[1:])
-    return from_frames(parts, config, holds_out=holds_out, source=f"data.root = {settings.root}: ")
+    settings, source = config.data, f"data.root = {config.data.root}: "
+    texts = [name for name in (*settings.text, settings.messages) if name]
+    verbatim = [*(texts or _TEXT_COLUMNS * _takes_text(config)), *settings.categorical]
+    verbatim += [settings.client_column, *settings.target * (config.task.name == "language-model")]
+
+    def read(paths: list[Path], wanted: Sequence[str]) -> pd.DataFrame:
+        shards = []
+        for path in paths:
+            with _naming(f"data.root: {path}: "):
+                shards.append(_as_frame(read_table(path, settings.name, wanted, verbatim)))
+        return pd.concat(shards) if len(shards) > 1 else shards[0]
+
+    with _naming(source):
+        root = settings.root
+        files = split_files(root, settings.name) if root.is_dir() else {"train": [root]}
+        if "train" not in files:
+            raise ValueError(
+                f"it has no {settings.name} file called train; give one file, or a folder with "
+                "train and test"
+            )
+        train = read(files["train"], settings.target or texts or (*LABEL_KEYS, *_TEXT_COLUMNS))
+        frames, targets = {"train": train}, _roles(train, config).targets
+
+    def is_labelled(name: str) -> bool:
+        frames[name] = read(files[name], list(train.columns))
+        if unlabelled := _lacks_targets(frames[name], train, targets):
+            log.warning("%s has no %s, so it is not used", files[name][0], targets[0])
+        return not unlabelled
+
+    chosen = choose_splits(files if holds_out else (), settings.takes_validation, is_labelled)
+    test, validation = ([frames[chosen[s]]] if s in chosen else [] for s in ("test", "validation"))
+    parts = Parts([train], test, validation=validation)
+    dataset = from_frames(parts, config, holds_out=holds_out, source=source)
+    uses = {"train": "training" if test else "training, less a fifth for testing"}
+    uses |= {name: split for split, name in chosen.items()}
+    notes = {
+        ", ".join(path.name for path in paths): f"{len(frames[name]):,} rows: {uses[name]}"
+        if name in uses
+        else "not used"
+        for name, paths in files.items()
+    }
+    return replace(dataset, file_notes=notes)
 
 
-def _files(root: Path) -> list[Path]:
-    if not root.is_dir():
-        return [root]
-    files = {path.name.lower(): path for path in sorted(root.iterdir())}
-    if "train.csv" not in files:
-        raise ValueError(
-            "it has no train.csv; give one file, or a folder with train.csv and test.csv"
-        )
-    return [files[name] for name in ("train.csv", *_TEST_FILES) if name in files][:2]
+def _lacks_targets(frame: pd.DataFrame, train: pd.DataFrame, targets: list[str]) -> bool:
+    """A contest's test table has no targets, empty ones, or -1 for each."""
+    if own := [name for target in targets if (name := match_name(target, frame.columns))]:
+        return bool(frame[own].fillna(-1).astype(str).isin(["-1", "-1.0"]).all(axis=None))
+    # A column of another name may be the target.
+    return bool(targets) and all(match_name(n, train.columns) or _ID.fullmatch(n) for n in frame)
+
+
+def _takes_text(config: Config) -> bool:
+    return config.model.name == "huggingface"
 
 
 @dataclass(frozen=True)
 class _Roles:
-    """The columns that are no plain inputs, in the table's own spelling."""
+    """The columns that the settings name, in the table's own spelling."""
 
     targets: list[str]
     texts: list[str]
+    """For a language model: a text, a prompt and its response, or the column of chats."""
     client: list[str]
+    categorical: list[str]
+    ignored: list[str]
 
 
 def _roles(frame: pd.DataFrame, config: Config) -> _Roles:
-    settings, columns = config.data, list(frame.columns)
+    settings, names = config.data, list(frame.columns)
+    listing = shortened(", ".join(names), 200)
 
-    def found(key: str, names: Sequence[str], usual: Sequence[str] = ()) -> list[str]:
-        if not names:
-            return [name for each in usual if (name := match_name(each, columns))][:1]
-        own = [name if name in columns else match_name(name, columns) or "" for name in names]
+    def found(key: str, usual: Sequence[str] = ()) -> list[str]:
+        if not (asked := getattr(settings, key)):
+            return [name for each in usual if (name := match_name(each, names))][:1]
+        asked = [asked] if isinstance(asked, str) else asked
+        own = [name if name in names else match_name(name, names) or "" for name in asked]
         if not all(own):
-            listing = shortened(", ".join(columns), 200)
-            raise ValueError(f"it has no column {names[own.index('')]} (data.{key}), but {listing}")
+            raise ValueError(f"it has no column {asked[own.index('')]} (data.{key}), but {listing}")
         return own
 
-    takes_text = config.model.name == "huggingface"
-    texts = found("text", settings.text, _TEXT_COLUMNS if takes_text else ())
-    if takes_text and not texts:
-        raise ValueError("model.name = huggingface needs data.text, the column of text")
-    is_language = config.task.name == "language-model"
-    targets = [] if is_language else found("target", settings.target, LABEL_KEYS)
-    if not (targets or takes_text):
-        raise ValueError(
-            "a language model on a table needs model.name = huggingface"
-            if is_language
-            else f"give data.target, the column to predict: {shortened(', '.join(columns), 200)}"
-        )
-    client = found("client_column", [settings.client_column] if settings.client_column else [])
-    return _Roles(targets, texts, client)
+    texts = found("messages") or found("text", _TEXT_COLUMNS * _takes_text(config))
+    if _takes_text(config) and not texts:
+        raise ValueError(f"model.name = huggingface needs data.text or data.messages: {listing}")
+    if config.task.name == "language-model" or settings.messages:
+        targets, texts = [], texts + found("target")
+        if not _takes_text(config):
+            raise ValueError("a language model on a table needs model.name = huggingface")
+    elif not (targets := found("target", LABEL_KEYS)) and not _takes_text(config):
+        raise ValueError(f"give data.target, the column to predict: {listing}")
+    if not targets and config.task.name not in ("auto", "language-model"):
+        raise ValueError(f"task.name = {config.task.name} needs data.target, the column to predict")
+    return _Roles(targets, texts, found("client_column"), found("categorical"), found("ignore"))
 
 
 def from_frames(parts: Parts, config: Config, *, holds_out: bool, source: str = "") -> Dataset:
+    given = {"training": parts.train, "test": parts.test, "validation": parts.validation}
     with _naming(source):
-        train, test = ([_as_frame(each) for each in split] for split in (parts.train, parts.test))
-        roles = _roles(train[0], config)
-        columns, marks = list(train[0].columns), {f.attrs.get("decimal", ".") for f in train + test}
-        train, test = ([_usable(f, columns, roles, config) for f in fs] for fs in (train, test))
-        count = sum(map(len, train))
-        if not count or (test and not sum(map(len, test))):
-            raise ValueError(f"its {'test' if count else 'training'} table has no usable row")
-        table = pd.concat(train + test) if len(train + test) > 1 else train[0]
-        has_clients = [name for name in roles.client if name in table]
-        clients = as_labels(table[has_clients[0]]).fillna("").tolist() if has_clients else []
-        owners = replace(parts, train=train, test=test).owners(
-            config, clients[:count], clients[count:]
-        )
+        frames = {split: [_as_frame(each) for each in tables] for split, tables in given.items()}
+        first = frames["training"][0]
+        roles = _roles(first, config)
+        marks = {frame.attrs.get("decimal", ".") for own in frames.values() for frame in own}
         mark = max(marks) if len(marks - {""}) == 1 else ""
+        uses = _uses(first, roles, config)
+        for split, own in frames.items():
+            frames[split] = [_usable(frame, uses, roles, config, mark) for frame in own]
+            if own and not sum(map(len, frames[split])):
+                raise ValueError(f"its {split} table has no usable row")
+        test_start, test_end, end = np.cumsum([sum(map(len, own)) for own in frames.values()])
+        table = pd.concat([frame for own in frames.values() for frame in own])
+        named = [columns.as_labels(table[name]) for name in roles.client if name in table]
+        clients = named[0].add_categories("").fillna("").tolist() if named else []
+        owners = replace(parts, train=frames["training"], test=frames["test"]).owners(
+            config, clients[:test_start], clients[test_start:test_end]
+        )
         task, labels = _labels(table, roles, config, mark)
-        inputs = _inputs(table, roles, config, mark)
-    if task.has_classes and task.outputs < 2 and holds_out:
-        raise InputError(f"{source}a classifier needs two classes or more, but has {task.classes}")
-    rows = Examples.from_numpy(np.arange(len(table)), labels)
-    fit = partial(_fit, inputs, roles.texts, task, config, source)
-    dataset = Dataset(rows[:count], rows[count:], task.classes, task, *owners, fit=fit)
-    if test or not holds_out:
-        return dataset
-    return dataset.with_test_set(config.seed)
+        if task.has_classes and task.outputs < 2 and holds_out:
+            raise ValueError(f"a classifier needs two classes or more, but has {task.classes}")
+        if task.has_classes:  # a long tail has a few classes that only one split shows
+            check_classes(task.classes, labels[:test_start], labels[test_start:], tolerated=0.05)
+    rows = Examples.from_numpy(np.arange(end), labels)
+    inputs = [name for name, use in uses.items() if use == _INPUT]
+    dataset = Dataset(
+        rows[:test_start],
+        rows[test_start:test_end],
+        task.classes,
+        task,
+        *owners,
+        validation=rows[test_end:] if parts.validation else None,
+        fit=_Inputs(table, inputs, roles, task, config, mark, source).fit,
+        column_notes=uses,
+    )
+    return dataset if parts.test or not holds_out else dataset.with_test_set(config.seed)
 
 
 def _as_frame(data: Any) -> pd.DataFrame:
@@ -143,96 +189,159 @@ def _as_frame(data: Any) -> pd.DataFrame:
             if classes := getattr(feature, "names", None):
                 data[name] = pd.Categorical.from_codes(data[name].fillna(-1).astype(int), classes)
     frame: pd.DataFrame = data.rename(columns=str)
-    if frame.columns.has_duplicates:
-        raise ValueError(
-            f"it has two columns called {frame.columns[frame.columns.duplicated()][0]}"
-        )
+    if len(repeated := frame.columns[frame.columns.duplicated()]):
+        raise ValueError(f"it has two columns called {repeated[0]}")
     return frame
 
 
-def _usable(frame: pd.DataFrame, columns: list[str], roles: _Roles, config: Config) -> pd.DataFrame:
-    """Return the columns of the first table, and the rows that have all that training needs."""
-    own = {name: name if name in frame else match_name(name, frame.columns) for name in columns}
-    if lacking := [name for name in columns if not own[name] and name not in roles.client]:
-        raise ValueError(f"only its training table has the column {lacking[0]}")
+_INPUT = "empty, so no input"
+"""The note on an input column, which its encoding replaces if it gets one."""
+
+
+def _uses(frame: pd.DataFrame, roles: _Roles, config: Config) -> dict[str, str]:
+    """Say what each column is for. An id is known by its name and its values together."""
+    uses = dict.fromkeys(frame.columns, "not used" if _takes_text(config) else _INPUT)
+    for name in filter(_ID.fullmatch, uses.keys() - {*roles.categorical}):
+        values = frame[name].dropna()
+        if values.is_unique and not (values.dtype.kind == "f" and (values % 1).any()):
+            uses[name] = "an id, so no input"
+    uses |= dict.fromkeys(roles.texts, "tokens" if _takes_text(config) else _INPUT)
+    uses |= dict.fromkeys(roles.ignored, "ignored") | dict.fromkeys(roles.client, "the client")
+    return uses | dict.fromkeys(roles.targets, "a target")
+
+
+def _usable(
+    frame: pd.DataFrame, uses: dict[str, str], roles: _Roles, config: Config, mark: str
+) -> pd.DataFrame:
+    """Return the columns under the first table's names, and the rows that have what is needed."""
+    own = {name: name if name in frame else match_name(name, frame.columns) for name in uses}
+    needed = [name for name, use in uses.items() if use in (_INPUT, "tokens", "a target")]
+    if lacking := [name for name in needed if not own[name]]:
+        raise ValueError(f"only its first training table has the column {lacking[0]}")
     frame = frame[[it for it in own.values() if it]].set_axis([n for n in own if own[n]], axis=1)
-    is_list = config.task.name == "multilabel" and len(roles.targets) == 1
-    needed = [] if is_list else list(roles.targets)
-    needed += [
-        name for name in roles.client if name in frame and config.data.partition == "natural"
-    ]
-    gaps = {name: as_labels(frame[name]).isna().to_numpy() for name in needed}
-    for name in roles.texts if config.model.name == "huggingface" else ():
-        gaps[name] = (frame[name].fillna("").astype(str).str.strip() == "").to_numpy()
+    labels = [] if config.task.name == "multilabel" and len(roles.targets) == 1 else roles.targets
+    clients = [n for n in roles.client if n in frame and config.data.partition == "natural"]
+    gaps = {n: columns.label_gaps(frame[n], mark, config.data.missing) for n in labels + clients}
+    for name in roles.texts if _takes_text(config) else ():
+        is_blank = frame[name].map(lambda cell: isinstance(cell, str) and not cell.strip())
+        gaps[name] = (frame[name].isna() | is_blank).to_numpy(bool)
+    is_dropped = np.zeros(len(frame), bool)
     for name, is_gap in gaps.items():
-        if is_gap.any():
-            first = frame.index[is_gap.argmax()]
-            log.warning(
-                "%d rows have no %s, and are left out; the first is row %s",
-                is_gap.sum(),
-                name,
-                first,
-            )
-    return frame[~np.any(list(gaps.values()), 0)] if any(g.any() for g in gaps.values()) else frame
+        if len(rows := frame.index[is_gap]):
+            message = "%d rows have no %s, and are left out; the first is row %s"
+            log.warning(message, len(rows), name, rows[0])
+        is_dropped |= is_gap
+    return frame[~is_dropped]
 
 
 def _labels(
     table: pd.DataFrame, roles: _Roles, config: Config, mark: str
 ) -> tuple[TaskSpec, np.ndarray]:
-    task = TaskSpec.of_tensors(None, ())
+    task, asked = TaskSpec.of_tensors(None, ()), config.task.name
     if not roles.targets:
-        if config.task.name not in ("auto", "language-model"):
-            raise ValueError(
-                f"task.name = {config.task.name} needs data.target, the column to predict"
-            )
         vocabulary = len(load_tokenizer(config.model.checkpoint))
         task = replace(task, name="language-model", vocabulary=vocabulary, shifts_labels=True)
         return task, np.zeros(len(table), np.int64)
-    name, labels, classes = read_targets(table[roles.targets], config.task.name, mark)
+    if asked == "auto" and roles.targets[0] in roles.categorical and len(roles.targets) == 1:
+        asked = "classification"
+    name, labels, classes = read_targets(table[roles.targets], asked, mark, config.data.missing)
     return replace(task, name=name, classes=tuple(classes), label_shape=labels.shape[1:]), labels
 
 
-def _inputs(table: pd.DataFrame, roles: _Roles, config: Config, mark: str) -> Columns:
-    texts = {name: table[name].fillna("").astype(str).to_numpy(object) for name in roles.texts}
-    if config.model.name == "huggingface":
-        return texts
-    columns = {}
-    for name in table.columns:
-        if name in texts:
-            columns[name] = texts[name]
-        elif name not in (*roles.targets, *roles.client):
-            numbers = as_numbers(table[name], mark)
-            columns[name] = as_labels(table[name]).to_numpy(object) if numbers is None else numbers
-    return columns
+@dataclass(frozen=True)
+class _Inputs:
+    """Turns examples that hold row numbers into a model's inputs."""
+
+    table: pd.DataFrame
+    names: list[str]
+    roles: _Roles
+    task: TaskSpec
+    config: Config
+    mark: str
+    source: str
+
+    def fit(self, train: Examples, given: TaskSpec | None = None) -> tuple[TaskSpec, Encoder]:
+        """Scale by these examples, unless the encoding is `given` by a server or a stored run."""
+        task = given or self.task
+        with _naming(self.source):
+            if _takes_text(self.config):
+                values: Any = [self._texts(self.table[name]) for name in self.roles.texts]
+            elif given:
+                values = {each["name"]: self._read(each["name"], each) for each in given.columns}
+            else:
+                values, encodings = self._fitted(cast(Tensor, train.inputs).numpy())
+                width = sum(map(columns.width_of, encodings))
+                task = replace(task, shape=(width,), columns=encodings)
+        if task.name == "regression" and not given:
+            task = with_target_scale(task, train.labels)
+
+        def encode(examples: Examples) -> Examples:
+            rows, labels = cast(Tensor, examples.inputs).numpy(), examples.labels
+            labels = standardised(labels, task) if task.target_mean else labels
+            if _takes_text(self.config):
+                texts = [[cells[row] for row in rows] for cells in values]
+                return Examples(
+                    tokenized(texts, self.config, has_labels=not task.vocabulary), labels
+                )
+            return Examples(
+                torch.from_numpy(columns.encode_rows(values, task.columns, rows)), labels
+            )
+
+        return task, encode
+
+    def _read(self, name: str, known: columns.Encoding | None) -> columns.Values:
+        if name not in self.table:
+            raise ValueError(f"it has no column {name}")
+        return columns.read_column(self.table[name], self.mark, self.config.data.missing, known)
+
+    def _fitted(self, rows: np.ndarray) -> tuple[dict[str, Any], tuple[columns.Encoding, ...]]:
+        """Read every input column, so that one error can name all that are in doubt."""
+        values, encodings, doubts = {}, {}, []
+        for name in self.names:
+            is_named = name in self.roles.categorical
+            try:
+                if name in self.roles.texts:
+                    encodings[name] = {"name": name, "words": columns.HASHED_WORDS}
+                    values[name] = self._read(name, encodings[name])
+                    continue
+                values[name] = self._read(name, {"categories": []} if is_named else None)
+                if encoding := columns.fit_encoding(name, values[name][rows], keeps_rare=is_named):
+                    encodings[name] = encoding
+            except ValueError as error:
+                doubts.append(str(error))
+        if doubts:
+            more = f". {len(doubts) - 5} more columns are in doubt" if len(doubts) > 5 else ""
+            raise ValueError(". Also, ".join(doubts[:5]) + more)
+        if not encodings:
+            raise ValueError("it has no column to learn from")
+        known = {*encodings, *self.roles.targets, *self.roles.client, *self.roles.ignored}
+        if left_out := [name for name in self.table if name not in known]:
+            log.warning("left out as an id or as empty: %s", ", ".join(left_out))
+        return values, tuple(encodings.values())
+
+    def _texts(self, column: pd.Series) -> list[Any]:
+        """Return a column's texts as they are, or its chats as lists of dicts."""
+        read = _chat if self.config.data.messages else _text
+        cells = list(map(read, column))
+        if None in cells:
+            kind = "list of messages, each with a role" if read is _chat else "text"
+            raise ValueError(
+                f"{column.name} has no {kind} in row {column.index[cells.index(None)]}"
+            )
+        return cells
 
 
-def _fit(
-    columns: Columns,
-    texts: list[str],
-    task: TaskSpec,
-    config: Config,
-    source: str,
-    train: Examples,
-    given: TaskSpec | None = None,
-) -> tuple[TaskSpec, Encoder]:
-    """A node with a table of its own is `given` the server's encoding."""
-    takes_text = config.model.name == "huggingface"
-    if given:
-        task = given
-    elif not takes_text:
-        with _naming(source):
-            encodings = fit_columns(columns, texts, cast(Tensor, train.inputs).numpy())
-        task = replace(task, shape=(width_of(encodings),), columns=encodings)
-    if task.name == "regression" and not given:
-        task = with_target_scale(task, train.labels)
+def _text(cell: Any) -> str | None:
+    return None if isinstance(cell, list | dict | np.ndarray) else str(cell)
 
-    def encode(examples: Examples) -> Examples:
-        rows, labels = cast(Tensor, examples.inputs).numpy(), examples.labels
-        labels = standardised(labels, task) if task.target_mean else labels
-        if takes_text:
-            chosen = [columns[name][rows].tolist() for name in texts]
-            return Examples(tokenized(chosen, config, has_labels=not task.vocabulary), labels)
-        with _naming(source):
-            return Examples(torch.from_numpy(encode_rows(columns, task.columns, rows)), labels)
 
-    return task, encode
+def _chat(cell: Any) -> list[dict[str, Any]] | None:
+    """A CSV file holds a chat as JSON, and pandas gives Parquet's lists as arrays."""
+    try:
+        chat = json.loads(
+            cell if isinstance(cell, str) else json.dumps(cell, default=np.ndarray.tolist)
+        )
+    except (ValueError, TypeError):
+        return None
+    is_chat = isinstance(chat, list) and all(isinstance(m, dict) and "role" in m for m in chat)
+    return chat if is_chat and chat else None

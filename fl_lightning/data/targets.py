@@ -1,27 +1,30 @@
 """A table's target columns as labels, and the task that they imply. Raises ValueError."""
 
+import ast
 import re
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from natsort import natsorted, ns
 
-from fl_lightning.data.cells import as_labels, as_numbers
+from fl_lightning.data.columns import FEW_VALUES, as_labels, as_numbers, label_gaps
+from fl_lightning.settings.data import Missing
 
-_MOST_NUMBERED_CLASSES = 20
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 Targets = tuple[str, np.ndarray, list[str]]
 """The task, each row's label, and the names of the model's outputs."""
 
 
-def read_targets(table: pd.DataFrame, asked: str, mark: str) -> Targets:
+def read_targets(table: pd.DataFrame, asked: str, mark: str, missing: Missing) -> Targets:
     """`table` has the target columns alone, and no gap but for a list of no labels."""
     names, first = list(table.columns), table.iloc[:, 0]
     if asked == "segmentation":
         raise ValueError("a table has no masks; give a Dataset for task.name = segmentation")
     if len(names) == 1 and asked == "multilabel":
-        return _listed_labels(first)
+        return _listed_labels(first, missing)
     if len(names) == 1 and asked != "regression":
         if asked == "classification" or (numbers := as_numbers(first, mark)) is None:
             return _classes(first, asked)
@@ -47,7 +50,7 @@ def _are_classes(numbers: np.ndarray, name: str) -> bool:
     if np.isnan(numbers).any() or (distinct // 1 != distinct).any():
         return False
     is_numbered = distinct[0] in (0, 1) and np.ptp(distinct) < len(distinct)
-    is_few = len(distinct) <= _MOST_NUMBERED_CLASSES
+    is_few = len(distinct) <= FEW_VALUES
     if len(distinct) <= 2 or (is_numbered and is_few):
         return True
     if is_numbered or is_few:
@@ -60,12 +63,14 @@ def _are_classes(numbers: np.ndarray, name: str) -> bool:
 
 def _numbers(column: pd.Series, mark: str) -> np.ndarray:
     if (numbers := as_numbers(column, mark)) is None:
-        numbers = as_labels(column).str.lower().map(_TRUTHS).to_numpy(np.float64)
+        numbers = (
+            pd.Series(as_labels(column), dtype=object).str.lower().map(_TRUTHS).to_numpy(np.float64)
+        )
     if np.isnan(numbers).any():
         row = np.isnan(numbers).argmax()
         raise ValueError(
             f"{column.name} must hold numbers, but row {column.index[row]} has "
-            f"{column.iloc[row]!r:.40}"
+            f"{column.iloc[row]!r:.40}; list that in data.missing, or give task.name=classification"
         )
     return numbers
 
@@ -73,34 +78,41 @@ def _numbers(column: pd.Series, mark: str) -> np.ndarray:
 def _classes(column: pd.Series, asked: str) -> Targets:
     labels = as_labels(column)
     if isinstance(column.dtype, pd.CategoricalDtype):
-        classes = as_labels(column.cat.categories.to_series()).dropna().tolist()
+        classes = as_labels(column.cat.categories.to_series()).dropna().unique().tolist()
+    elif all(re.fullmatch(r"-?[0-9.]+", name) for name in labels.categories):
+        classes = natsorted(labels.categories, alg=ns.REAL)
     else:
-        are_numbers = all(re.fullmatch(r"-?[0-9.]+", name) for name in labels.unique())
-        classes = (
-            natsorted(labels.unique(), alg=ns.REAL) if are_numbers else sorted(labels.unique())
-        )
-    if asked == "auto" and len(classes) > max(_MOST_NUMBERED_CLASSES, len(labels) / 2):
+        classes = sorted(labels.categories)
+    if asked == "auto" and len(classes) > max(FEW_VALUES, len(labels) / 2):
         raise ValueError(
-            f"nearly every row has a {column.name} of its own; if those are classes, give "
-            "task.name=classification"
+            f"nearly every row has a {column.name} of its own; give task.name=classification if "
+            "those are classes, or language-model if they are responses"
         )
-    spellings = pd.Series(classes).groupby([name.casefold() for name in classes]).agg(list)
-    if asked == "auto" and (
-        alike := next((s for s in spellings if len(s) > 1 and len(s[0]) > 1), None)
-    ):
-        raise ValueError(
-            f"{column.name} has both {alike[0]} and {alike[1]}; spell them alike or, if they are "
-            "two classes, give task.name=classification"
-        )
-    return (
-        "classification",
-        pd.Index(classes).get_indexer(pd.Index(labels)).astype(np.int64),
-        classes,
-    )
+    spellings: dict[str, str] = {}
+    for name in classes if asked == "auto" else ():
+        if (
+            len(name) > 1
+            and (other := spellings.setdefault(name.casefold().rstrip("."), name)) != name
+        ):
+            raise ValueError(
+                f"{column.name} has both {other} and {name}; spell them alike or, if they are two "
+                "classes, give task.name=classification"
+            )
+    return "classification", labels.set_categories(classes).codes.astype(np.int64), classes
 
 
-def _listed_labels(column: pd.Series) -> Targets:
-    """Read cells such as ``drama|comedy``."""
-    cells = as_labels(column).fillna("").str.replace(r"\s*[|,;]\s*", "|", regex=True)
-    flags = cells.str.get_dummies("|")
+def _listed_labels(column: pd.Series, missing: Missing) -> Targets:
+    """Read lists, and cells such as ``drama|comedy`` or ``['drama', 'comedy']``."""
+
+    def joined(cell: Any) -> Any:
+        if isinstance(cell, str) and cell.startswith("["):
+            with suppress(ValueError, SyntaxError):
+                cell = ast.literal_eval(cell)
+        if isinstance(cell, list | np.ndarray):
+            return "|".join(map(str, cell))
+        return re.sub(r"\s*[|,;]\s*", "|", cell) if isinstance(cell, str) else cell
+
+    cells = column.map(joined)
+    cells = cells.mask(label_gaps(cells, ".", missing))
+    flags = pd.Series(as_labels(cells), dtype=object).fillna("").str.get_dummies("|")
     return "multilabel", flags.to_numpy(np.float32), list(flags.columns)

@@ -63,7 +63,7 @@ def require_suitable(output: Tensor, batch: Batch, federation: Federation) -> No
 def federation_for(config: Config, *, may_lack_train: bool = False) -> Federation:
     """Load a job's data, with its labels in the form that its model's output calls for."""
     federation = load_federation(config, may_lack_train=may_lack_train)
-    task, is_users = federation.task, config.data.is_own or config.data.name == "csv"
+    task, is_users = federation.task, config.data.is_own or config.data.is_table
     is_open = task.name in ("classification", NO_TASK) and not task.label_shape
     if not (config.model.is_own and is_users and is_open):
         return federation

@@ -12,6 +12,7 @@ from fl_lightning.errors import InputError
 from fl_lightning.runs.deciding_settings import deciding_settings
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.observer import Row
+from fl_lightning.settings.data import USERS_FILES
 from fl_lightning.settings.tasks import Score
 from fl_lightning.sweeps.manifest import MANIFEST, Listed, Manifest, read_manifest
 from fl_lightning.sweeps.plan import Planned
@@ -177,7 +178,7 @@ def _settings(config: Mapping[str, Any], code: Mapping[str, str]) -> dict[str, A
         key: value.removeprefix(":") if isinstance(value, str) else value
         for key, value in deciding_settings(config).items()
     }
-    if settings["data.name"] in ("npz", "folder", "csv"):  # the name alone does not say which data
+    if settings["data.name"] in USERS_FILES:  # the name alone does not say which data
         settings["data.root"] = config["data"]["root"]
     # An unused default would pass for a fact about the run.
     if not settings["data.partition"].startswith("dirichlet"):

@@ -12,6 +12,7 @@ _ADDED = {
     **{"model.checkpoint": "", "model.lora": 0, "train.precision": "float32"},
     **{"train.proximal": 0.0, "train.optimizer": "sgd", "train.clip_norm": 0.0},
     **{"train.local_steps": "auto", "data.window": [], "model.init": "auto"},
+    **{"data.messages": "", "data.missing": "auto", "data.categorical": [], "data.ignore": []},
 }
 """Settings that earlier runs do not have on record, and what they were then."""
 _ADDED_TO_METHODS: dict[str, dict[str, Any]] = {
@@ -32,6 +33,8 @@ def deciding_settings(document: Mapping[str, Any]) -> dict[str, Any]:
     settings |= {key: value for key, value in added.items() if key not in settings}
     if settings["data.window"] == [0, 65536]:  # the data's fingerprint tells if that differs
         settings["data.window"] = []
+    if settings.get("data.validation") == "auto":  # likewise
+        settings["data.validation"] = 0.0
     return {
         key: ":" + short_name(value)
         if key.endswith((".name", ".codec")) and is_reference(value)

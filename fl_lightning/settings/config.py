@@ -99,7 +99,7 @@ class Config(Section):
             )
         if self.data.is_own and self.data.augment:
             raise ConflictError("data.augment", "your own Dataset must do its own augmenting")
-        if self.data.name == "csv" and self.data.augment:
+        if self.data.is_table and self.data.augment:
             raise ConflictError("data.augment", "only images can be augmented")
         if self.task.name != "auto":
             self.task.metrics_of(self.task.name)

@@ -14,22 +14,16 @@ from fl_lightning.settings.fields import (
 )
 
 MAX_CLIENTS = 10_000
-DATASETS = (
-    "digits",
-    "cifar10",
-    "cifar100",
-    "svhn",
-    "fashion-mnist",
-    "mnist",
-    "folder",
-    "npz",
-    "csv",
-)
+TABLE_FORMATS = ("csv", "jsonl", "parquet", "xlsx", "text")
+USERS_FILES = ("folder", "npz", *TABLE_FORMATS)
+DATASETS = ("digits", "cifar10", "cifar100", "svhn", "fashion-mnist", "mnist", *USERS_FILES)
+USUAL_GAPS = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "?")
+"""The words that `data.missing = "auto"` takes for a gap, where that merges nothing."""
 
 
 def _as_text(name: Any) -> Any:
     """A column may well be called 2024."""
-    return str(name) if isinstance(name, int) and not isinstance(name, bool) else name
+    return str(name) if isinstance(name, int | float) and not isinstance(name, bool) else name
 
 
 Column = Annotated[str, BeforeValidator(_as_text)]
@@ -37,14 +31,15 @@ Columns = Annotated[
     tuple[Column, ...],
     BeforeValidator(lambda names: names if isinstance(names, list | tuple) else (names,)),
 ]
+Missing = Literal["auto"] | tuple[str, ...]
 
 
 class DataSettings(Section):
     name: Annotated[str, name_or_reference(*DATASETS)] = "digits"
     """The data set."""
     root: Path = Path("data")
-    """The folder that holds the data set or receives its download; for `npz`, the file; for
-    `csv`, one file or a folder with `train.csv` and `test.csv`."""
+    """The folder that holds the data set or receives its download; for `npz`, the file; for a
+    [table](tables.md), one file or a folder with `train`, `test` and `val` files."""
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
     """How many clients share the training set."""
     partition: Literal["iid", "dirichlet", "dirichlet-equal", "natural"] = "iid"
@@ -57,8 +52,9 @@ class DataSettings(Section):
     """Use a random subset of the training set, of this size."""
     test_size: Annotated[int, Field(ge=1)] | Literal["all"] = "all"
     """Use a random subset of the test set, of this size."""
-    validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of the training set that is held out to choose the best round."""
+    validation: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = "auto"
+    """The share of the training set that is held out to choose the best round. `auto` takes the
+    data's own validation split, if it has one, and 0 takes none."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | Literal["auto"] = "auto"
     """`folder` only: resize to squares of this side. `auto` takes the commonest size."""
     window: Annotated[
@@ -71,6 +67,15 @@ class DataSettings(Section):
     `labels`, `target` or `y`."""
     text: Columns = ()
     """A table's column of free text, or two for pairs of texts."""
+    messages: Column = ""
+    """A table's column of chats, each a list of messages with a `role` and a `content`."""
+    missing: Literal["auto"] | Columns = "auto"
+    """The words or numbers that mean a gap in a table, beside an empty cell. `auto` takes `NA`, `?`
+    and the like for gaps, and stops where they could be values."""
+    categorical: Columns = ()
+    """A table's columns that hold categories, whatever they look like."""
+    ignore: Columns = ()
+    """A table's columns that are not inputs."""
     client_column: Column = ""
     """The column that says which client a row belongs to. It is never an input."""
     max_tokens: Annotated[int, Field(ge=2, le=1_000_000)] | Literal["auto"] = "auto"
@@ -82,9 +87,13 @@ class DataSettings(Section):
             raise ConflictError("data.window", "must be a low value and a higher one")
         if len(self.text) > 2:
             raise ConflictError("data.text", "must be one column, or two for pairs of texts")
+        if self.messages and (self.text or self.target):
+            raise ConflictError("data.messages", "chats need neither data.text nor data.target")
+        if both := {*self.ignore} & {*self.target, *self.text, *self.categorical, self.messages}:
+            raise ConflictError("data.ignore", f"another setting names {min(both)} too")
         if self.client_column and "partition" not in self.model_fields_set:
             return self.model_copy(update={"partition": "natural"})
-        if self.partition == "natural" and not (self.is_own or self.name == "csv"):
+        if self.partition == "natural" and not (self.is_own or self.is_table):
             raise ConflictError("data.partition", f"{self.name} does not say who owns an example")
         if self.partition == "natural" and not (self.is_own or self.client_column):
             raise ConflictError("data.partition", "needs data.client_column")
@@ -93,3 +102,18 @@ class DataSettings(Section):
     @property
     def is_own(self) -> bool:
         return is_reference(self.name)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the data is a table in a file."""
+        return self.name in TABLE_FORMATS
+
+    @property
+    def is_users_files(self) -> bool:
+        """Whether it takes `root`, and not the name alone, to say which data this is."""
+        return self.name in USERS_FILES
+
+    @property
+    def takes_validation(self) -> bool:
+        """Whether to read the data's own validation split."""
+        return self.validation == "auto"

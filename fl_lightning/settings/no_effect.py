@@ -83,9 +83,14 @@ _JOB_RULES = (
         "it needs model.name=huggingface",
     ),
     Rule(
-        ("data.target", "data.text", "data.client_column"),
-        lambda job: not (job.data.is_own or job.data.name == "csv"),
-        "it needs data.name=csv, or data of your own",
+        ("data.target", "data.text", "data.client_column", "data.messages"),
+        lambda job: not (job.data.is_own or job.data.is_table),
+        "it needs a table, such as data.name=csv, or data of your own",
+    ),
+    Rule(
+        ("data.missing", "data.categorical", "data.ignore"),
+        lambda job: not (job.data.is_own or job.data.is_table),
+        "it needs a table, such as data.name=csv",
     ),
     Rule(
         ("data.window",),

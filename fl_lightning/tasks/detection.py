@@ -160,8 +160,11 @@ def standardised(targets: Tensor, spec: TaskSpec) -> Tensor:
 def with_target_scale(spec: TaskSpec, targets: Tensor) -> TaskSpec:
     """Return `spec` with the mean and the deviation of these training targets."""
     rows = targets.double().reshape(len(targets), -1).numpy()
-    return replace(
-        spec,
-        target_mean=tuple(float(f"{x:.12g}") for x in rows.mean(0)),
-        target_std=tuple(float(f"{x:.12g}") or 1.0 for x in rows.std(0)),
-    )
+    means, deviations = zip(*map(mean_and_deviation, rows.T), strict=True)
+    return replace(spec, target_mean=means, target_std=deviations)
+
+
+def mean_and_deviation(values: np.ndarray) -> tuple[float, float]:
+    """Return both to 12 digits, on which machines agree. As in scikit-learn, a constant has 1."""
+    mean, deviation = (float(f"{figure:.12g}") for figure in (values.mean(), values.std()))
+    return mean, deviation if deviation > 1e-12 * abs(mean) else 1.0

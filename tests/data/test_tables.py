@@ -156,10 +156,10 @@ def test_a_column_of_lists_is_a_multilabel_target():
         ("x,price\n" + "1,0.5\n" * 20 + "l2,0.7\n", "x holds numbers, but row 22 has 'l2'"),
         ("x,price\n1,0.5\n2,0.7,9\n", "more cells than the heading"),
         ("x;price\n1.234;1.500\n2.345;2.500\n", "which is its decimal mark"),
-        ("x,price\n01/02/2024,0.5\n03/04/2024,0.7\n", "in no clear order"),
+        ("x,price\n" + "01/02/2024,0.5\n03/04/2024,0.7\n" * 3, "in no clear order"),
         ("x,price\n1,10\n2,20\n3,50\n", "task.name=classification or regression"),
         ("x,price\n1,Yes\n2,yes\n3,no\n", "both Yes and yes"),
-        ("x,price\ninf,0.5\n2,0.7\n", "x is infinite in row 2"),
+        ("x,price\n" + "inf,0.5\n2,0.7\n" * 3, "x is infinite in row 2"),
         (b"PK\x03\x04\x00\x00\x08\x00\xff\x00\x81", "save it as CSV"),
     ],
 )

@@ -90,9 +90,7 @@ class _Site:
     def _set_up(self, job_description: JobDescription) -> None:
         config, task, device = self.config, job_description.task, clients_device(self.config.engine)
         # A published set is the same everywhere, so its root only says where this copy lies.
-        if self.has_own_root and (
-            config.data.is_own or config.data.name in ("folder", "npz", "csv")
-        ):
+        if self.has_own_root and (config.data.is_own or config.data.is_users_files):
             self._share: Callable[[int], Examples] = cache(partial(own_examples, config, task))
         else:
             federation = federation_for(config)

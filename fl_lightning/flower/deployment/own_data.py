@@ -23,7 +23,7 @@ def own_examples(config: Config, task: TaskSpec, number: int) -> Examples:
         config = config.model_copy(update={"task": TaskSettings(name=task.name)})
     if settings.is_own:
         dataset = read_own(config, number, keeps_labels=task.keeps_labels)
-    elif settings.name == "csv":
+    elif settings.is_table:
         from fl_lightning.data.tables import from_files
 
         dataset = from_files(config, holds_out=False)

@@ -1,0 +1,246 @@
+"""A table's file as a DataFrame, with no row lost and no text changed. Raises ValueError."""
+
+import csv
+import gzip
+import io
+import logging
+import re
+import warnings
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import numpy as np
+import pandas as pd
+from python_calamine import CalamineError
+
+from fl_lightning.data.columns import as_numbers, decimal_marks
+from fl_lightning.machine import require_memory
+from fl_lightning.settings.fields import match_name, shortened
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = {
+    "csv": "csv|tsv",
+    "jsonl": "jsonl|ndjson|json",
+    "parquet": "parquet",
+    "xlsx": "xlsx|xlsm|xls|ods",
+    "text": "txt",
+}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
+_SAMPLE_LINES = 2000
+_TITLE_LINES = 20
+_MEMORY_PER_BYTE = 10
+"""The text, the parser's cells, the columns and the encoded inputs, over the file's size."""
+_TOTAL = re.compile(r"(grand |sub)?totals?|sum(me)?|gesamt|average|mean", re.IGNORECASE)
+
+Lines = list[list[str]]
+
+
+def split_files(root: Path, form: str) -> dict[str, list[Path]]:
+    """Group a folder's tables by name. `train-00000-of-00002.parquet` is a shard of `train`."""
+    files: dict[str, list[Path]] = {}
+    pattern = rf"(.+?)(-\d+-of-\d+[^.]*)?\.(?:{SUFFIXES[form]})(\.gz)?"
+    for path in sorted(root.iterdir()):
+        if (match := re.fullmatch(pattern, path.name.lower())) and (
+            match[2] or match[1] not in files
+        ):
+            files.setdefault(match[1], []).append(path)
+    return files
+
+
+def read_table(
+    path: Path, form: str, wanted: Sequence[str], verbatim: Collection[str]
+) -> pd.DataFrame:
+    """Read a file whose heading has one of the `wanted` columns. The `verbatim` ones stay text.
+
+    The index is each row's number in the file, and ``attrs`` has the decimal mark if it is known.
+    """
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        size = file.seek(0, io.SEEK_END)
+        require_memory(_MEMORY_PER_BYTE * size, f"the table in {path}", "use fewer rows")
+        file.seek(0)
+        content = file.read()
+    match form:
+        case "csv":
+            return _without_totals(_csv(_as_utf8(content), wanted, verbatim), path)
+        case "xlsx":
+            return _without_totals(_workbook(content, wanted), path)
+        case "parquet":
+            frame = pd.read_parquet(io.BytesIO(content))
+            frame = frame.reset_index(drop=not all(frame.index.names))
+        case "jsonl":
+            exactly: dict[str, Any] = {"dtype": False, "convert_dates": False, "precise_float": 1}
+            try:
+                frame = pd.read_json(io.BytesIO(_as_utf8(content)), lines=True, **exactly)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"each line must be one JSON object: {error}") from None
+        case _:
+            lines = map(bytes.decode, _as_utf8(content).splitlines())
+            frame = pd.DataFrame({"text": [line for line in lines if line.strip()]})
+    return frame.set_axis(pd.RangeIndex(1, 1 + len(frame)))
+
+
+def _as_utf8(content: bytes) -> bytes:
+    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+    if match is None or "\0" in str(match):
+        raise ValueError(
+            "it is not text in UTF-8, UTF-16 or Windows-1252; save it as CSV, or give "
+            "data.name=xlsx or parquet if it is that"
+        )
+    return str(match).encode()
+
+
+def _workbook(content: bytes, wanted: Sequence[str]) -> pd.DataFrame:
+    cells: dict[str, Any] = {"dtype": object, "keep_default_na": False, "na_values": [""]}
+    try:
+        sheets = pd.read_excel(io.BytesIO(content), None, header=None, engine="calamine", **cells)
+    except CalamineError as error:
+        raise ValueError(f"it is not a readable workbook: {error}") from None
+    tops = {
+        name: sheet[:_TITLE_LINES].fillna("").map(str).to_numpy().tolist()
+        for name, sheet in sheets.items()
+    }
+    found = _headings(tops, wanted)
+    if len(found) > 1:
+        raise ValueError(f"the sheets {', '.join(found)} each hold a table; save one by itself")
+    ((name, above),) = found.items()
+    frame = sheets[name][above + 1 :].infer_objects()
+    return _labelled(frame, tops[name][above], above, mark="")
+
+
+def _csv(content: bytes, wanted: Sequence[str], verbatim: Collection[str]) -> pd.DataFrame:
+    csv.field_size_limit(2**31 - 1)
+    top = [line.decode(errors="ignore") for line in content[:2_000_000].splitlines(keepends=True)]
+    samples = {
+        delimiter: list(
+            islice(csv.reader(top, delimiter=delimiter, skipinitialspace=True), _SAMPLE_LINES)
+        )
+        for delimiter in ",;\t|"
+    }
+    found = _headings(samples, wanted)
+    # The heading with the most cells, since a title may name a column too.
+    delimiter = max(found, key=lambda each: (_filled(samples[each][found[each]]), -found[each]))
+    above = found[delimiter]
+    heading, *rows = samples[delimiter][above:]
+    is_text = [bool(name.strip() and match_name(name, verbatim)) for name in heading]
+    marks = decimal_marks(
+        cell for row in rows for cell, skip in zip(row, is_text, strict=False) if not skip
+    )
+    mark = marks.pop() if len(marks) == 1 else "." if delimiter == "," and not marks else ""
+    dialect: dict[str, Any] = {
+        "delimiter": delimiter,
+        "skipinitialspace": f"{delimiter} " in top[above] or not any(is_text),
+    }
+    try:
+        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+            warnings.filterwarnings("ignore", "The 'float_precision'")  # pandas 2 needs it
+            frame = pd.read_csv(
+                io.BytesIO(content),
+                **dialect,
+                quoting=_quoting(content, above, len(heading), dialect),
+                skiprows=above + 1,
+                header=None,
+                names=range(len(heading)),
+                index_col=False,
+                # Without a known mark, no cell may be taken for a number yet.
+                dtype={place: str for place, text in enumerate(is_text) if text or not mark},
+                decimal=mark or ".",
+                keep_default_na=False,
+                na_values=[""],
+                skip_blank_lines=False,
+                low_memory=False,
+                float_precision="round_trip",
+            )
+    except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
+        cause = str(error).rpartition("C error: ")[2].strip()
+        raise ValueError(f"a line has more cells than the heading: {cause}") from None
+    return _labelled(frame, heading, above, mark)
+
+
+def _quoting(content: bytes, above: int, width: int, dialect: dict[str, Any]) -> Any:
+    """Tell quotes around cells from quotes in them, which pandas would let swallow whole rows."""
+    if b'"' not in content:
+        return csv.QUOTE_MINIMAL
+    lines = [line.decode() for line in content.splitlines()[above:]]
+    reader, rows, end = csv.reader(lines, strict=True, **dialect), 0, 0
+    with suppress(csv.Error):
+        for _ in reader:
+            rows, end = rows + 1, reader.line_num
+    delimiter, is_valid = dialect["delimiter"], end == len(lines)
+    lines_are_rows = width > 1 and all(x.count(delimiter) == width - 1 for x in lines if x)
+    if is_valid and (rows == len(lines) or not lines_are_rows):
+        return csv.QUOTE_MINIMAL
+    if lines_are_rows and delimiter == "\t" and '"' not in lines[0]:  # plain TSV has no quoting
+        return csv.QUOTE_NONE
+    line = next(n for n, x in enumerate(lines) if x.count('"') % 2) if is_valid else end
+    raise ValueError(
+        f"line {above + line + 1} has a stray quote; put its cell in quotes, and double those in it"
+    )
+
+
+def _filled(line: list[str]) -> int:
+    return sum(map(bool, line))
+
+
+def _headings(readings: dict[str, Lines], wanted: Sequence[str]) -> dict[str, int]:
+    """Return the number of lines above the heading, for each delimiter or sheet that shows one."""
+    found = {}
+    for key, lines in readings.items():
+        for above, line in enumerate(lines[:_TITLE_LINES]):
+            if any(cell.strip() and match_name(cell, wanted) for cell in line):
+                found[key] = above
+                if _filled(line) > 1:
+                    break
+    if not found:
+        lines = [line for lines in readings.values() for line in lines[:_TITLE_LINES]]
+        widest = shortened(", ".join(max([*lines, [""]], key=len)), 200)
+        raise ValueError(
+            f"it has no column {shortened(' or '.join(wanted))}; set data.target to one of "
+            f"{widest}, or add a heading if that is none"
+        )
+    return found
+
+
+def _labelled(frame: pd.DataFrame, heading: list[str], above: int, mark: str) -> pd.DataFrame:
+    """Name the columns and number the rows. Leave out empty rows, and empty unnamed columns."""
+    frame.index = pd.RangeIndex(above + 2, above + 2 + len(frame))
+    frame.columns = [name.strip() or f"Unnamed: {place}" for place, name in enumerate(heading)]
+    is_kept = frame.notna().any().to_numpy() | [bool(name.strip()) for name in heading]
+    frame = frame.loc[:, is_kept].dropna(how="all")
+    frame.attrs = {"decimal": mark}
+    return frame
+
+
+def _without_totals(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """Leave out the last rows if they are called totals or averages, and cannot be examples."""
+    end = len(frame)
+    while end > 1:
+        first = frame.iloc[:, frame.iloc[end - 1].notna().argmax()]
+        name = first.iloc[end - 1]
+        if not _TOTAL.fullmatch(str(name).strip(" :")) or (first == name).sum() > 1:
+            break
+        end -= 1
+    for row in frame.index[end:]:
+        cells = zip(frame[:end].items(), frame.loc[row], strict=True)
+        if not any(_sums_up(above, cell, frame.attrs["decimal"]) for (_, above), cell in cells):
+            raise ValueError(
+                f"row {row} is called a total or an average, but is not that of the rows above; "
+                "delete it, or move it up if it is an example"
+            )
+        log.warning("%s: row %d sums up the rows above, and is left out", path, row)
+    return frame[:end]
+
+
+def _sums_up(column: pd.Series, cell: Any, mark: str) -> bool:
+    """Return whether a cell below a column of numbers is their sum, their mean or such a word."""
+    with suppress(ValueError):
+        if (numbers := as_numbers(column, mark)) is not None:
+            if (own := as_numbers(pd.Series([cell]), mark or ".")) is None:
+                return bool(_TOTAL.match(str(cell)))
+            figures = pd.Series(numbers).agg(["sum", "mean"])
+            return bool(np.isclose(figures, own, rtol=0.005).any())
+    return False
