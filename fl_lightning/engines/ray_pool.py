@@ -1,10 +1,57 @@
 """The one pool of Ray actors, under our own runs and under any other Flower app."""
 
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
 
 from fl_lightning.engines.placement import Placement
-from fl_lightning.errors import WorkerLostError
+from fl_lightning.errors import InputError, WorkerLostError
+
+RESERVE_SECONDS = 15
+"""For Ray to find a worker its share of a GPU, which takes milliseconds if there is one."""
+
+
+def _reserve(node: str, cpus: float, gpus: float) -> Any:
+    import ray
+
+    selector = [{"ray.io/node-id": node}] if node else None
+    return ray.util.placement_group([{"CPU": cpus, "GPU": gpus}], bundle_label_selector=selector)
+
+
+def _reserve_evenly(node: str, workers: int, placement: Placement) -> deque[Any]:
+    """Return a placement group for each of a node's workers, spread evenly over its GPUs.
+
+    Ray gives a fraction to the fullest GPU that has room. So once a GPU has its workers, a filler
+    holds the rest of it until all are placed. A node without a name stands for the whole cluster.
+    """
+    import ray
+
+    share, nodes = placement.gpus_each, [n for n in ray.nodes() if node in ("", n["NodeID"])]
+    gpus = int(sum(each["Resources"].get("GPU", 0) for each in nodes if each["Alive"]))
+    groups: deque[Any] = deque()
+    fillers = []
+
+    def remove_fillers() -> None:
+        while fillers:
+            ray.util.remove_placement_group(fillers.pop())
+
+    for count in Counter(worker % max(1, gpus) for worker in range(workers)).values():
+        for _ in range(count):
+            groups.append(_reserve(node, placement.cpus_each, share))
+            if not groups[-1].wait(1):  # other jobs hold some of the GPUs
+                remove_fillers()
+            if not groups[-1].wait(RESERVE_SECONDS):
+                for group in groups:
+                    ray.util.remove_placement_group(group)
+                raise InputError(
+                    f"no single GPU has {share:g} free for a worker, since other jobs hold parts "
+                    "of each; give a smaller engine.gpus_per_worker, or fewer engine.workers"
+                )
+        if (rest := round(1 - count * share, 4)) > 0 and len(groups) < workers:
+            fillers.append(_reserve(node, 0, rest))
+            fillers[-1].wait(1)
+    remove_fillers()
+    return groups
 
 
 class ActorPool:
@@ -15,17 +62,25 @@ class ActorPool:
 
     def __init__(self, cls: type, placement: Placement) -> None:
         import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+        from ray.util import scheduling_strategies as ways
 
+        self.actors: list[Any] = []
+        self._groups: list[Any] = []
+        reserved = {}
+        try:
+            for node, workers in Counter(placement.nodes if placement.gpus_each else ()).items():
+                reserved[node] = _reserve_evenly(node, workers, placement)
+                self._groups += reserved[node]
+        except InputError:
+            self.stop()
+            raise
         remote: Any = ray.remote(cls)
-        self.actors = [
-            remote.options(
-                num_cpus=placement.cpus_each,
-                num_gpus=placement.gpus_each,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, True) if node else None,
-            ).remote()
-            for node in placement.nodes
-        ]
+        for node in placement.nodes:
+            where: Any = ways.NodeAffinitySchedulingStrategy(node, True) if node else None
+            if reserved:
+                where = ways.PlacementGroupSchedulingStrategy(reserved[node].popleft())
+            resources = {"num_cpus": placement.cpus_each, "num_gpus": placement.gpus_each}
+            self.actors.append(remote.options(**resources, scheduling_strategy=where).remote())
 
     def call(self, worker: int, method: str, *arguments: Any) -> Any:
         """Start a call, and return the reference that `result` and `finished` take."""
@@ -61,3 +116,5 @@ class ActorPool:
 
         while self.actors:
             ray.kill(self.actors.pop())
+        while self._groups:
+            ray.util.remove_placement_group(self._groups.pop())
