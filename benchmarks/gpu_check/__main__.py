@@ -1,6 +1,7 @@
 """All that needs a GPU, in one command and one report: make gpu-check. See docs/gpus.md."""
 
 import argparse
+import importlib.util
 import os
 import re
 import subprocess
@@ -16,7 +17,7 @@ import torch
 
 from benchmarks.gpu_check import batching, families, timing
 from benchmarks.gpu_check.report import Section
-from fl_lightning.machine import processor_name
+from fl_lightning.machine import processor_name, usable_cpus
 from fl_lightning.models.devices import gpu_problem
 
 REPOSITORY = Path(__file__).parents[2]
@@ -26,6 +27,8 @@ TEST_SECONDS = 240
 def run_tests(selection: str) -> Iterator[Section]:
     """Run tests/gpu in a process of its own, which picks the real GPU if there is one."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/gpu", "-k", selection]
+    if importlib.util.find_spec("xdist"):
+        command += ["--numprocesses", str(min(4, usable_cpus()))]
     done = subprocess.run(
         [*command, "-m", "not slow"],
         cwd=REPOSITORY,
