@@ -7,9 +7,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Self
+from functools import cache, partial
+from typing import Any, Self
 
 import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.engine import EngineSettings
@@ -82,7 +85,7 @@ def own_device(settings: EngineSettings) -> torch.device:
     if settings.gpus_per_worker == 0 or not usable_gpus(settings):
         return CPU
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    _Arithmetic().apply()
+    _Switches().apply()
     return torch.device("cuda", 0)
 
 
@@ -95,12 +98,23 @@ def clients_device(settings: EngineSettings) -> torch.device:
     return device
 
 
+def _tf32_backends() -> list[Any]:
+    """Return the holders of torch's `fp32_precision` switches, parents before their children."""
+    cudnn, cuda, mkldnn = torch.backends.cudnn, torch.backends.cuda, torch.backends.mkldnn
+    return [torch.backends, cudnn, cudnn.conv, cudnn.rnn, cuda.matmul, mkldnn.matmul]  # type: ignore[attr-defined]
+
+
 @dataclass(frozen=True)
-class _Arithmetic:
-    """Torch's global switches for a GPU. The defaults give true float32, the same every time."""
+class _Switches:
+    """Torch's global switches for a GPU. The defaults give true float32, the same every time.
+
+    Torch has an older and a newer set for TF32. Libraries use both, and reading an older switch
+    raises if the newer one disagrees with it, so both are set.
+    """
 
     matmul_precision: str = "highest"
-    tf32_convolutions: bool = False
+    cudnn_tf32: bool = False
+    fp32_precisions: tuple[str, ...] = ("ieee",) * 6
     cudnn_benchmark: bool = False
     cudnn_deterministic: bool = True
     deterministic: bool = True
@@ -113,9 +127,15 @@ class _Arithmetic:
     @classmethod
     def current(cls) -> Self:
         cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        matmul_precision, cudnn_tf32 = "highest", True  # torch's defaults
+        with suppress(RuntimeError):
+            matmul_precision = torch.get_float32_matmul_precision()
+        with suppress(RuntimeError):
+            cudnn_tf32 = cudnn.allow_tf32
         return cls(
-            torch.get_float32_matmul_precision(),
-            cudnn.allow_tf32,
+            matmul_precision,
+            cudnn_tf32,
+            tuple(backend.fp32_precision for backend in _tf32_backends()),
             cudnn.benchmark,
             cudnn.deterministic,
             torch.are_deterministic_algorithms_enabled(),
@@ -127,7 +147,11 @@ class _Arithmetic:
     def apply(self) -> None:
         cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
         torch.set_float32_matmul_precision(self.matmul_precision)
-        cudnn.allow_tf32 = self.tf32_convolutions
+        cudnn.allow_tf32 = self.cudnn_tf32
+        for backend, precision in zip(_tf32_backends(), self.fp32_precisions, strict=True):
+            backend.fp32_precision = "none"  # it goes on inheriting, if that gives the same
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
         cudnn.benchmark, cudnn.deterministic = self.cudnn_benchmark, self.cudnn_deterministic
         torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warn_only)
         switches = (cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_cudnn_sdp)
@@ -137,13 +161,35 @@ class _Arithmetic:
 
 
 @contextmanager
+def exact_switches_kept(model_name: str) -> Iterator[None]:
+    """Keep a model's constructor from undoing the switches that a job on a GPU has set."""
+    was_exact = _Switches.current() == _Switches()
+    try:
+        yield
+    finally:
+        if was_exact and _Switches.current() != _Switches():
+            _Switches().apply()
+            _warn_of_switches(model_name)
+
+
+@cache  # a job builds its model several times
+def _warn_of_switches(model_name: str) -> None:
+    log.warning(
+        "%s changes torch's switches for TF32, benchmarking or determinism; they are set back so "
+        "that the run repeats exactly, and train.precision=bf16 is the fast option",
+        model_name,
+    )
+
+
+@contextmanager
 def torch_settings_restored(settings: EngineSettings) -> Iterator[None]:
     """Undo what a job changes in its caller's process: torch's threads, switches and GPUs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         if usable_gpus(settings):
-            stack.callback(_Arithmetic.current().apply)
+            stack.callback(_Switches.current().apply)
+            _Switches().apply()
         if visible is None:
             stack.callback(os.environ.pop, "CUDA_VISIBLE_DEVICES", None)
         else:
@@ -154,7 +200,7 @@ def torch_settings_restored(settings: EngineSettings) -> Iterator[None]:
 def gpus_are_sound() -> bool:
     """Return False if a CUDA error has left this process unable to use its GPU."""
     try:
-        if torch.cuda.is_initialized():
+        if torch.cuda.memory_reserved(0):  # or waiting would open a context on an unused GPU
             torch.cuda.synchronize()
     except RuntimeError:
         return False
@@ -168,3 +214,22 @@ def device_name(device: torch.device) -> str:
 def at_precision(device: torch.device, precision: str) -> AbstractContextManager[object]:
     """Return the context of one forward pass at `train.precision`."""
     return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
+
+
+def exempt_recurrent_layers(model: nn.Module) -> None:
+    """Take a model's RNNs out of CUDA's autocast.
+
+    It runs them in float16 even when asked for bfloat16, and small gradients then underflow.
+    """
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.forward = partial(_without_autocast, layer)
+
+
+def _without_autocast(layer: nn.RNNBase, *args: Any, **kwargs: Any) -> Any:
+    dtype = next(layer.parameters()).dtype
+    args, kwargs = tree_map_only(
+        Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
+    )
+    with torch.autocast("cuda", enabled=False):
+        return type(layer).forward(layer, *args, **kwargs)

@@ -3,32 +3,35 @@
 import logging
 import math
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fl_lightning.data.batches import Normalise, as_batch
 from fl_lightning.data.federation import Federation
-from fl_lightning.data.items import output_of
+from fl_lightning.data.items import predict
 from fl_lightning.engines.base import CALL_BYTES, CALLS_AHEAD, test_batch_size
 from fl_lightning.engines.batching import plan_batching
 from fl_lightning.engines.placement import local_workers, this_machine
 from fl_lightning.engines.ray_session import uses_cluster, uses_ray
 from fl_lightning.errors import InputError
 from fl_lightning.machine import available_memory
-from fl_lightning.models.build import meta_model, model_bytes
-from fl_lightning.models.devices import gpu_memory_bytes
+from fl_lightning.models.build import build_model, meta_model, model_bytes, place
+from fl_lightning.models.custom import lightning_package
+from fl_lightning.models.devices import CPU, at_precision, gpu_memory_bytes, own_device
 from fl_lightning.models.split import halves
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import as_text
 from fl_lightning.settings.pipeline import CODECS
-from fl_lightning.settings.split import SplitSettings
+from fl_lightning.tasks.base import build_task
 from fl_lightning.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -43,12 +46,10 @@ _MODELS_IN_A_WORKER = 10  # weights, gradients, momentum, frozen and virtual bit
 _MODELS_IN_THE_SERVER = 10  # weights, float64 sums, a decoded reply, payloads, a checkpoint
 _MODELS_IN_A_TEAM = 4  # for each further member: weights, gradients, momentum, a regrouped copy
 
-# These have not been compared with a real GPU.
-_CUDA_BYTES = 700_000_000  # a process's context, with cuDNN's kernels and workspace
-_MODELS_ON_A_GPU = 6  # weights, gradients, the optimizer's state or virtual bits, a change
-_GPU_MARGIN = 2
-"""So a job is refused only if its estimate is that many times the GPU's memory."""
+_CUDA_BYTES = 700_000_000  # a process's context, with the kernels that it has loaded
+_MODELS_BESIDE_A_STEP = 2  # received weights, a change or virtual bits, which a GPU holds too
 
+_TRIAL = Draw(0, "trial step")
 Change = dict[str, Any]
 
 
@@ -76,36 +77,26 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     )
     on_disk = state > MAX_STATE_IN_MEMORY_BYTES
 
-    batch = min(config.train.batch_size, max(federation.sizes))
-    gpus, is_local = int(this_machine(config).gpus), not uses_ray(config)
-    is_split = isinstance(config.method, SplitSettings)
-    teams = () if is_split else plan_batching(config, federation, on_gpu=gpus > 0).teams
-    together = math.ceil(max(map(len, teams)) * config.clients_per_round / clients) if teams else 1
-    # A test pass keeps no graph, so it holds only a few layers' outputs at a time.
-    examples = max(batch * together, test_batch_size(federation.task) // 4)
-    example = _activation_bytes(layers, federation)
-    training = examples * example + (together - 1) * _MODELS_IN_A_TEAM * model
-    back = 0
+    has_gpus, is_local = bool(this_machine(config).gpus), not uses_ray(config)
+    example = 0 if has_gpus else _example_bytes(config, federation, model)
+    together, examples = _step_size(config, federation, on_gpu=has_gpus)
     coding = (
         max(config.method.coding_models(), 6 if config.uplink or config.downlink else 0) * model
     )
-    worker = _MODELS_IN_A_WORKER * model + coding
-    worker += frozen + (0 if gpus else training)
+    worker = _MODELS_IN_A_WORKER * model + coding + frozen
+    worker += 0 if has_gpus else (together - 1) * _MODELS_IN_A_TEAM * model
     server = (server + config.method.server_models(clients)) * model
     memory = _MODELS_IN_THE_SERVER * model + coding + 2 * server + (0 if on_disk else state)
-    if isinstance(config.method, SplitSettings):
+    if config.method.splits_model:
         front, _ = halves(layers)
         # Each client holds a front, its gradient and momentum, and all batches are live at once.
         fronts = clients * sum(parameter.nbytes for parameter in front.parameters())
         state += 2 * fronts + model
-        back = batch * config.clients_per_round * max(1, len(config.method.widths())) * example
-        memory += 3 * fronts + (0 if gpus else back)
-        back += 3 * (fronts + model)
-    gpu_memory = 0
-    if gpus and not uses_cluster(config.engine):
-        sharing = 1 if is_local else math.ceil(local_workers(config) / gpus)
-        gpu_memory = sharing * (_CUDA_BYTES + _MODELS_ON_A_GPU * model + frozen + training)
-        gpu_memory += back + (_CUDA_BYTES if back and not is_local else 0) + federation.nbytes
+        memory += 3 * fronts + examples * example
+    else:
+        # A test pass keeps no graph, so it holds only a few layers' outputs at a time.
+        tested = 0 if config.model.is_external else test_batch_size(federation.task) // 4
+        worker += max(examples, tested) * example
     if is_local:
         memory += worker + PROCESS_BYTES // 2
     elif not uses_cluster(config.engine):  # a cluster's nodes are not ours to measure
@@ -125,7 +116,7 @@ def estimate(config: Config, federation: Federation) -> Footprint:
         + model
         + (state if on_disk and not uses_cluster(config.engine) else 0)
     )
-    return Footprint(int(memory), int(disk), int(checkpoint), on_disk, int(gpu_memory))
+    return Footprint(int(memory), int(disk), int(checkpoint), on_disk)
 
 
 def _pipeline_models(config: Config) -> tuple[float, float]:
@@ -142,37 +133,102 @@ def _pipeline_models(config: Config) -> tuple[float, float]:
     return client, server
 
 
-@torch.no_grad()
-def _activation_bytes(model: nn.Module, federation: Federation) -> int:
-    """Return the bytes of every layer's output for one example. Our models compute none for it."""
-    is_ours, sizes = next(model.parameters()).is_meta, []
-
-    def note(layer: object, inputs: object, output: object) -> None:
-        if isinstance(output, Tensor):
-            each = output.shape[1:].numel() * output.itemsize
-            sizes.append(each if is_ours else output.nbytes // 2)
-
-    for layer in model.modules():
-        if not any(layer.children()):
-            layer.register_forward_hook(note)
-    if not is_ours:
-        normalise = Normalise(federation.task, torch.device("cpu"), row_major=True)
-        with (draw := Draw(0, "")).as_every_default():
-            batch = as_batch(federation.train[:2], normalise, draw)
-            with suppress(Exception):  # a LightningModule need have no forward
-                output_of(model.eval(), batch, federation.task.label_key)
-    elif model_bytes(model) < available_memory():
-        # An empty batch, since a pass on the meta device takes two seconds of imports.
-        blank = {
-            name: torch.empty(t.shape, dtype=t.dtype) for name, t in model.state_dict().items()
-        }
-        model.load_state_dict(blank, assign=True)
-        model.eval()(federation.task.probe()[:0])
-    return 2 * sum(sizes)  # and as much again for gradients and the allocator's slack
+def _step_size(config: Config, federation: Federation, *, on_gpu: bool) -> tuple[int, int]:
+    """Return the clients and the examples of a process's largest training step."""
+    batch, clients = min(config.train.batch_size, max(federation.sizes)), config.clients_per_round
+    if config.method.splits_model:  # the server runs every client's batch, at up to every width
+        return 1, batch * clients * max(1, len(cast(Any, config.method).widths()))
+    teams = plan_batching(config, federation, on_gpu=on_gpu).teams
+    together = math.ceil(max(map(len, teams)) * clients / config.data.clients) if teams else 1
+    return together, batch * together
 
 
-def require_room(config: Config, federation: Federation, folder: RunFolder) -> Footprint:
-    """Return the job's footprint, or refuse it and name settings with which it would fit."""
+def _trial_loss(
+    config: Config, federation: Federation, model: nn.Module, count: int, device: torch.device
+) -> Tensor:
+    """Run a training step's forward pass on the first `count` examples."""
+    examples = federation.train[np.arange(count) % len(federation.train)].to(device)
+    normalise = Normalise(federation.task, device, row_major=config.model.is_own)
+    with _TRIAL.as_every_default(device), at_precision(device, config.train.precision):
+        batch = as_batch(examples, normalise, _TRIAL)
+        try:
+            task = build_task(federation.task)
+            return task.loss(*predict(model, batch, task))
+        except Exception as error:  # a LightningModule need have no forward
+            if isinstance(error, torch.OutOfMemoryError) or not lightning_package(model):
+                raise
+        with warnings.catch_warnings(action="ignore"):  # that `self.log` has no Trainer
+            step = cast(Any, model).training_step(batch, 0)
+        return cast(Tensor, step["loss"] if isinstance(step, dict) else step)
+
+
+@torch.enable_grad()
+def _example_bytes(config: Config, federation: Federation, model_size: int) -> int:
+    """Return twice what autograd keeps of one example, to allow for gradients and slack."""
+    if _MODELS_IN_A_WORKER * model_size > available_memory():
+        return 0  # the job is refused for its model alone
+    model = build_model(config, federation.task)
+
+    def kept(count: int) -> int:
+        storages = {}
+
+        def keep(tensor: Tensor) -> Tensor:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor.detach()
+
+        # `check_model` reports a model that cannot run.
+        with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
+            _trial_loss(config, federation, model, count, CPU)
+        return sum(storage.nbytes() for storage in storages.values())
+
+    return 2 * max(0, kept(3) - kept(2))  # the weights are kept too, and cancel
+
+
+@torch.enable_grad()
+def measure_gpu(config: Config, federation: Federation) -> float:
+    """Take one real step, and return the bytes that the job needs of this machine's fullest GPU.
+
+    They are infinite if that step does not fit. They are 0 if no GPU is used here, or if each
+    worker has its own: that may be an exclusive one, which this process must leave alone.
+    """
+    gpus = int(this_machine(config).gpus)
+    if not gpus or uses_cluster(config.engine):
+        return 0
+    processes = math.ceil(local_workers(config) / gpus) if uses_ray(config) else 1
+    if (uses_ray(config) and processes == 1) or (device := own_device(config.engine)) == CPU:
+        return 0
+    together, examples = _step_size(config, federation, on_gpu=True)
+    model = build_model(config, federation.task)
+    torch.cuda.init()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    try:
+        place(model, device, config.model)
+        _trial_loss(config, federation, model, examples, device).backward()
+    except torch.OutOfMemoryError:
+        return math.inf
+    except Exception:  # round 1 reports it, and the peak so far stands
+        log.debug("the trial step failed", exc_info=True)
+    finally:
+        step = torch.cuda.max_memory_allocated(device) - before
+        model.zero_grad()
+        model.cpu()
+        torch.cuda.empty_cache()
+    moments = 2 if config.train.optimizer == "adamw" else bool(config.train.momentum)
+    copies = _MODELS_BESIDE_A_STEP + moments + (together - 1) * _MODELS_IN_A_TEAM
+    needed = _CUDA_BYTES + step + copies * model_bytes(model)
+    if config.method.splits_model:  # the step was the server's, and workers hold only fronts
+        return needed + federation.nbytes + uses_ray(config) * processes * _CUDA_BYTES
+    return processes * needed + federation.nbytes
+
+
+def require_room(
+    config: Config, federation: Federation, folder: RunFolder, *, uses_gpu: bool = True
+) -> Footprint:
+    """Return the job's footprint, or refuse it and name settings with which it would fit.
+
+    Unless this process `uses_gpu`, the GPU's memory is not checked.
+    """
     memory, disk = available_memory(), shutil.disk_usage(folder.nearest_existing()).free
     replaced = (path for path in folder.path.glob("checkpoint/*") if path.suffix != ".damaged")
     disk += sum(path.stat().st_size for path in replaced)
@@ -180,8 +236,12 @@ def require_room(config: Config, federation: Federation, folder: RunFolder) -> F
     gpu = gpu_memory_bytes(config.engine)
 
     def fits(change: Change) -> bool:
-        footprint = estimate(_changed(config, change), federation)
-        return footprint.memory <= memory and footprint.disk <= disk and footprint.gpu_memory <= gpu
+        footprint = estimate(changed := _changed(config, change), federation)
+        if footprint.memory > memory or footprint.disk > disk:
+            return False
+        # On Ray a step may go unmeasured, which must not pass for fitting.
+        alone = _changed(changed, {"engine.name": "local"})
+        return not uses_gpu or all(measure_gpu(c, federation) <= gpu for c in (changed, alone))
 
     footprint = estimate(config, federation)
     shortages = [
@@ -192,10 +252,16 @@ def require_room(config: Config, federation: Federation, folder: RunFolder) -> F
         )
         if needed > free
     ]
-    is_refused = bool(shortages) or footprint.gpu_memory > _GPU_MARGIN * gpu
-    if footprint.gpu_memory > gpu:
-        needed, size = format_bytes(footprint.gpu_memory), format_bytes(int(gpu))
+    gpu_memory = measure_gpu(config, federation) if uses_gpu and not shortages else 0
+    # What lies beside the measured step is an estimate, so only a failed step refuses the job.
+    is_refused = bool(shortages) or math.isinf(gpu_memory)
+    if math.isinf(gpu_memory):
+        shortages.append("more GPU memory for one training step than is free")
+    elif gpu_memory > gpu:
+        needed, size = format_bytes(int(gpu_memory)), format_bytes(int(gpu))
         shortages.append(f"about {needed} of GPU memory, but the GPU has {size}")
+    if not is_refused:
+        footprint = replace(footprint, gpu_memory=int(gpu_memory))
     if not shortages:
         return footprint
 
@@ -225,7 +291,7 @@ def _ladders(config: Config) -> Iterator[list[Change]]:
     if config.engine.name == "ray" and not uses_cluster(config.engine):
         fewer = [{"engine.workers": count} for count in _halves(local_workers(config))]
         yield [*fewer, {"engine.name": "local"}]
-    if config.engine.batch_clients and not isinstance(config.method, SplitSettings):
+    if config.engine.batch_clients and not config.method.splits_model:
         yield [{"engine.batch_clients": False}]
     yield [{"train.batch_size": size} for size in _halves(config.train.batch_size)]
 

@@ -4,6 +4,7 @@ A tensor "on the GPU" is a CPU tensor whose storage carries a mark. Python sees 
 device, and whatever CUDA would refuse raises CUDA's error. docs/gpus.md says what this cannot show.
 """
 
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 NAME = "simulated GPU"
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -40,13 +41,6 @@ def _is_on_gpu(value):
     return getattr(_storage(value), "is_on_gpu", False)
 
 
-def _marked(result, is_on_gpu=True):
-    for leaf in tree_leaves(result):
-        if isinstance(leaf, Tensor):
-            _storage(leaf).is_on_gpu = is_on_gpu
-    return result
-
-
 def _names_gpu(device):
     return device is not None and (isinstance(device, int) or torch.device(device).type == "cuda")
 
@@ -70,11 +64,33 @@ class SimulatedGpu:
         self.counts = Counter()
         """Of `launch`, `wait` (the host blocks), `to_gpu`, `to_host` and `empty_cache`."""
         self.memory = 80 * 10**9
-        """What it claims to have. Nothing is allocated from it."""
+        self.allocated = self.peak = 0
+        """The bytes of its tensors, now and at most. Workspaces and caching are left out."""
+        self.has_context = False
+        """Whether the process has done anything for which CUDA would take memory on it."""
         self.is_creating = False
         """Whether a factory such as `torch.zeros` was asked for the GPU."""
         self.is_transferring = False
         self.backward_is_on_gpu = False
+
+    def mark(self, result, is_on_gpu=True):
+        for storage in (_storage(t) for t in tree_leaves(result) if isinstance(t, Tensor)):
+            if is_on_gpu and not getattr(storage, "is_on_gpu", False):
+                if self.allocated + storage.nbytes() > self.memory:
+                    raise torch.OutOfMemoryError("CUDA out of memory")
+                self.allocate(storage.nbytes())
+                weakref.finalize(storage, self.allocate, -storage.nbytes())
+            storage.is_on_gpu = is_on_gpu
+        return result
+
+    def allocate(self, size):
+        self.has_context = True
+        self.allocated += size
+        self.peak = max(self.peak, self.allocated)
+
+    def synchronize(self, *_):
+        self.has_context = True
+        self.counts["wait"] += 1
 
     def count_transfer(self, to_gpu, blocks=True):
         self.counts["to_gpu" if to_gpu else "to_host"] += 1
@@ -108,7 +124,7 @@ class _PythonRules(TorchFunctionMode):
                 raise TypeError("can't convert cuda:0 device type tensor to numpy")
             if name == "__deepcopy__":
                 with torch._C._DisableTorchDispatch():
-                    return _marked(function(*args))
+                    return self.gpu.mark(function(*args))
             if name in _RECURRENT:
                 return _as_cudnn_runs(function, args)
             self.gpu.counts["wait"] += name == "tolist"
@@ -147,16 +163,22 @@ class _PythonRules(TorchFunctionMode):
                 copy=copy or crosses,
                 memory_format=layout or torch.preserve_format,
             )
-        return _marked(moved, to_gpu) if crosses else moved
+        return self.gpu.mark(moved, to_gpu) if crosses else moved
 
 
 def _as_cudnn_runs(function, args):
-    """Run a recurrent layer. As under cuDNN, it has no backward pass in evaluation mode."""
+    """Run a recurrent layer as cuDNN does.
+
+    It has no backward pass in evaluation mode, and any autocast means float16.
+    """
 
     def refuse(gradient):
         raise RuntimeError("cudnn RNN backward can only be called in training mode")
 
-    outputs = function(*args)
+    if torch.backends.cudnn.enabled and torch.is_autocast_enabled("cpu"):
+        args = tree_map_only(Tensor, lambda t: t.half() if t.is_floating_point() else t, args)
+    with torch.autocast("cpu", enabled=False):
+        outputs = function(*args)
     dropout_at = next(index for index, value in enumerate(args) if isinstance(value, float))
     if torch.backends.cudnn.enabled and not args[dropout_at + 1] and outputs[0].requires_grad:
         for output in outputs:
@@ -189,7 +211,7 @@ class _KernelRules(TorchDispatchMode):
         is_masked = name == "index" and any(t.dtype == torch.bool for t in tensors[1:])
         gpu.counts["wait"] += name in _WAIT_FOR_THE_GPU or is_masked
         gpu.counts["launch"] += not (function.is_view or name in _LAUNCH_NOTHING)
-        return _marked(result)
+        return self.gpu.mark(result)
 
 
 def _require_one_device(function, tensors, places):
@@ -215,7 +237,12 @@ def _replace_the_driver(patch, gpu):
 
     for name, stand_in in {
         **dict.fromkeys(["init", "_lazy_init", "set_device", "set_rng_state_all"], nothing),
-        "synchronize": lambda *_: gpu.counts.update(["wait"]),
+        "synchronize": gpu.synchronize,
+        "memory_allocated": lambda *_: gpu.allocated,
+        "memory_reserved": lambda *_: gpu.allocated,
+        "max_memory_allocated": lambda *_: gpu.peak,
+        "reset_peak_memory_stats": lambda *_: setattr(gpu, "peak", gpu.allocated),
+        "is_initialized": lambda: True,
         "empty_cache": lambda: gpu.counts.update(["empty_cache"]),
         "is_available": lambda: True,
         "device_count": lambda: 1,

@@ -2,14 +2,16 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fl_lightning
 from fl_lightning.engines.placement import local_workers, this_machine
+from fl_lightning.engines.ray_actors import RayEngine
 from fl_lightning.engines.worker import Worker
-from fl_lightning.models.devices import gpu_problem
+from fl_lightning.models.devices import gpu_problem, gpus_are_sound
 from tests.gpu.jobs import CUDA, TINY
 from tests.jobs import (
     REPOSITORY,
@@ -47,16 +49,53 @@ def test_training_and_testing_use_float32_and_deterministic_kernels(gpu, monkeyp
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
     torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high")
+    torch.use_deterministic_algorithms(False)
     small_run(OWN | CUDA | {"model.name": Watching(8, 3)})
     assert seen == {(is_training, (False,) * 4, ":4096:8") for is_training in (True, False)}
     assert switches() == (True,) * 4
 
 
+@pytest.mark.parametrize("precision", ["tf32", "ieee"])
+def test_the_switch_that_transformers_sets_is_overruled_and_put_back(gpu, precision):
+    backends, seen = torch.backends, set()
+
+    def precisions():
+        return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+
+    class Watching(torch.nn.Linear):
+        def forward(self, x):
+            seen.add((precisions(), switches()))
+            return super().forward(x)
+
+    backends.cudnn.allow_tf32 = True
+    for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+        backend.fp32_precision = "none"
+    backends.fp32_precision = precision
+    small_run(OWN | CUDA | {"model.name": Watching(8, 3)})
+    assert seen == {(("ieee", "ieee"), (False,) * 4)}
+    assert precisions() == (precision, precision)
+
+
+def test_a_job_on_the_cpu_opens_no_context(simulated):
+    small_run(OWN | {"engine.device": "cpu", "model.name": things.mlp})
+    assert gpus_are_sound()
+    assert not simulated.has_context
+
+
+def test_an_instance_on_the_gpu_reaches_ray_from_the_cpu(gpu, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("ray"), "put", lambda job: job)
+    model = torch.nn.Linear(8, 3).cuda()
+    job = small_job(OWN | {"model.name": model})
+    sent = RayEngine._shared_job(SimpleNamespace(job=job, _on_cluster=False))
+    assert torch.equal(sent.config.objects["model"].weight, model.weight.cpu())
+    assert model.weight.is_cuda
+
+
 @pytest.mark.parametrize("model", [things.mlp, things.Lit, things.OldLit])
-def test_the_cuda_cache_is_never_emptied(simulated, model):
+def test_the_cuda_cache_is_emptied_only_after_the_trial_step(simulated, model):
     small_run(OWN | CUDA | {"model.name": model})
     assert simulated.counts["launch"] > 0
-    assert simulated.counts["empty_cache"] == 0
+    assert simulated.counts["empty_cache"] == 1
 
 
 @pytest.fixture(params=["old driver", "old GPU"])
@@ -123,7 +162,7 @@ STICKY = """import pathlib, torch
 def synchronize():
     if errors:
         raise RuntimeError("CUDA error: device-side assert triggered")
-errors, torch.cuda.synchronize, torch.cuda.is_initialized = [], synchronize, lambda: True
+errors, torch.cuda.synchronize, torch.cuda.memory_reserved = [], synchronize, lambda _: 1
 class Net(torch.nn.Linear):
     def __init__(self): super().__init__(64, 10)
     def forward(self, x):

@@ -38,3 +38,17 @@ def test_results_and_gradients_stay_on_it_and_scalars_and_indices_may_come_from_
     (weight[torch.tensor([0, 0, 2])] * torch.tensor(2.0)).sum().backward()
     assert weight.grad.is_cuda
     assert weight.grad.cpu().numpy().tolist() == [4, 0, 2]
+
+
+def test_autocast_runs_an_lstm_in_float16_whatever_was_asked_for():
+    with torch.autocast("cuda", torch.bfloat16):
+        outputs, _ = nn.LSTM(3, 2).cuda()(on_gpu().view(1, 1, 3))
+    assert outputs.dtype == torch.float16
+
+
+def test_a_tensor_takes_memory_while_it_lives():
+    before = torch.cuda.memory_allocated()
+    tensor = torch.zeros(1024, device="cuda")
+    assert torch.cuda.memory_allocated() - before == 4096
+    del tensor
+    assert torch.cuda.memory_allocated() == before
