@@ -10,6 +10,7 @@ from pathlib import Path
 
 import fl_lightning
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.record import write_record
 from fl_lightning.settings.reader import read_config
 
 JOB = {"data.clients": 2, "data.train_size": 40, "data.test_size": 50, "model.widths": [4]}
@@ -28,7 +29,8 @@ def main() -> None:
                 config = read_config("digits", JOB | settings)
                 copy = RunFolder(shutil.copytree(real.folder, runs / str(index)))
                 copy.write_config(config)
-                copy.write_summary({**real.summary, "config": config.to_dict()})
+                copy.write_summary(summary := {**real.summary, "config": config.to_dict()})
+                write_record(copy.path, summary, real.metrics, ["model.safetensors"])
             command = [sys.executable, "-m", "fl_lightning", "report", runs, "--target", "50%"]
             began = time.perf_counter()
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

@@ -67,7 +67,8 @@ def resume(
     Args:
         folder: The run's folder.
         overrides: Any of ``engine.*``, ``data.root``, ``train.round_timeout``,
-            ``train.min_replies`` and ``train.rounds``, from the rounds already done upwards.
+            ``train.min_replies``, a higher ``train.patience``, and ``train.rounds`` from the rounds
+            already done upwards.
         model: The object that `run` was given, if any; `data` and `method` likewise.
         loggers: As for `run`.
     """

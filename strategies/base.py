@@ -60,8 +60,6 @@ class FederatedStrategy(Strategy, Generic[S]):
     """The method's own columns of metrics.csv."""
     device = torch.device("cpu")
     """Where the server computes."""
-    inexact_changes: Sequence[str] = ()
-    """Why the run will not go on from its checkpoint as the release that wrote it would have."""
 
     def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         self.config, self.task, self.roster = config, task, roster
@@ -107,7 +105,8 @@ class FederatedStrategy(Strategy, Generic[S]):
         model = plain_size(self.weights)
         # A FedAvg reply also holds a count and a loss.
         float32 = traffic.turns("downlink") * model + traffic.turns("uplink") * (model + 8)
-        if self.config.model.name == "huggingface":  # its first model is a version and a checksum
+        if self.config.model.name == "huggingface" and not self.config.model.weights:
+            # Its first model is a version and a checksum.
             float32 -= self.config.clients_per_round * (model - 8)
         return {"saving": float32 / traffic.total()}
 

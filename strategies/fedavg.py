@@ -13,7 +13,6 @@ from torch import nn
 
 from fl_lightning.codecs.payload import Payload, checksum, encode_count
 from fl_lightning.codecs.spec import Role
-from fl_lightning.codecs.thrift import Thrift, is_large
 from fl_lightning.errors import RunError
 from fl_lightning.models.build import is_pretrained
 from fl_lightning.models.tensors import Tensors, all_finite, spec_of
@@ -90,7 +89,9 @@ class FedAvg(DifferenceStrategy[S]):
 
     def _skips_model(self, round_: int) -> bool:
         """A checkpoint that every client loads is only checked. A coded downlink does so anyway."""
-        return round_ == 1 and self.down.is_lossless and self.config.model.name == "huggingface"
+        model = self.config.model
+        is_loaded = model.name == "huggingface" and not model.weights
+        return round_ == 1 and self.down.is_lossless and is_loaded
 
     def forget(self, client: int) -> None:
         self._lack_checkpoint.add(client)
@@ -142,14 +143,5 @@ class FedAvg(DifferenceStrategy[S]):
         if self.down.is_lossless:
             self.down.start_from(self.weights)
         self.down.load_state_dict(state)
-        if "receivers" not in state and self._is_coded_anew():  # a checkpoint of format 1
-            self.inexact_changes = ["Thrift now codes large models and absent clients otherwise"]
         self.optimizer_states = dict(state.get("optimizer", {}))
         self.receivers = dict(state.get("receivers", {}))
-
-    def _is_coded_anew(self) -> bool:
-        config, cores = self.config, (self.up.codec.core, self.down.format.codec.core)
-        has_absences = config.clients_per_round < config.data.clients or config.network.dropout > 0
-        if isinstance(self.down, CatchUpDownlink) and has_absences:
-            return True
-        return is_large(self.spec) and any(isinstance(core, Thrift) for core in cores)

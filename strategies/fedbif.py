@@ -14,6 +14,7 @@ from fl_lightning.codecs.codes import read_codes
 from fl_lightning.codecs.payload import Payload, checksum, part, read_plain, size_of, write_plain
 from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.link.meter import Traffic, coding
+from fl_lightning.models.build import build_model
 from fl_lightning.models.tensors import Tensors, bit_trained, share_equal
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
@@ -35,7 +36,9 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
 
     def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
-        self.quantized = bit_trained(model, self.settings.quantize)
+        # The clients choose by the model that they build, which lacks model.weights.
+        built = build_model(config, task) if config.model.weights else model
+        self.quantized = bit_trained(built, self.settings.quantize)
         if not self.quantized:
             log.warning("FedBiF has no weight to quantize here; try method.quantize=all")
         self.plain = [name for name in self.weights if name not in self.quantized]

@@ -78,15 +78,12 @@ def test_thrifts_stored_differences_decode_to_the_model_that_they_were_made_for(
         torch.testing.assert_close(load_tree(after.read("clients/1/model"))["weights"], replica)
 
 
-@pytest.mark.parametrize(("name", "is_exact"), [("thrift", True), ("thrift-sampled", False)])
-def test_a_stored_thrift_run_says_if_it_is_no_longer_exact_and_keeps_its_clients_copies(
-    name, is_exact, caplog, monkeypatch
-):
+@pytest.mark.parametrize("name", ["thrift", "thrift-sampled"])
+def test_a_stored_thrift_run_keeps_its_clients_copies(name, monkeypatch):
     run = shutil.copytree(REPOSITORY / "tests/stored/format-1" / name, "run")
     before = RunFolder.existing(run).result().metrics
     monkeypatch.setattr(FedAvg, "forget", lambda *_: pytest.fail("a client's copy was of no use"))
     after = fl_lightning.resume(run, {"train.rounds": len(before) + 6}).metrics
-    assert ("Thrift now codes" in caplog.text) != is_exact
     assert after[-1]["loss"] < before[-1]["loss"]
 
 

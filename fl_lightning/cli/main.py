@@ -15,6 +15,7 @@ from fl_lightning.cli.sweep import sweep
 from fl_lightning.errors import InputError
 from fl_lightning.machine import lasting_objects
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.layout import BEST, MODEL
 from fl_lightning.settings.new_runs import read_new_config
 from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides
 from fl_lightning.settings.tasks import SHARES
@@ -99,7 +100,8 @@ def resume(path: Folder, words: Overrides = None, tensorboard: Tensorboard = Fal
 
     engine.*, data.root, train.round_timeout and train.min_replies may be overridden.
     train.rounds gives the run a new end, from the rounds already done upwards, unless a
-    schedule depends on it. A damaged model, summary or metrics file is restored.
+    schedule depends on it, and train.patience may be raised. A damaged model, summary or metrics
+    file is restored.
     """
     loggers = Loggers([TENSORBOARD] if tensorboard else [])
     with show_progress() as observer:
@@ -144,6 +146,9 @@ def export(
     path: Folder,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder to write to.")],
     words: Overrides = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Take the round with the best validation score.")
+    ] = False,
 ) -> None:
     """Write a finished run's model in the form that its own library loads.
 
@@ -155,15 +160,17 @@ def export(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder; give another --out")
 
+    weights = folder.checked_model(BEST if best else MODEL).name
+
     from fl_lightning.training.export import export_model
 
-    print(f"wrote {out}; load it with\n{export_model(folder, out, parse_overrides(words or []))}")
+    loading = export_model(folder, out, parse_overrides(words or []), weights)
+    print(f"wrote {out}; load it with\n{loading}")
 
 
 def _finished(path: Path) -> RunFolder:
     folder = RunFolder.existing(path)
-    if (status := folder.read_summary().get("status", "running")) != "finished":
-        raise InputError(f"the run in {path} has no final model: its status is {status}")
+    folder.checked_record()
     return folder
 
 

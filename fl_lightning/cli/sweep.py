@@ -5,7 +5,6 @@ import shlex
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -115,7 +114,9 @@ def _require_reportable(definition: Sweep, planned: Sequence[Planned]) -> None:
         )
         options = read_options(definition.report, "{}", is_share=is_share)
         # An override may leave the baseline out, and the report then does without.
-        Comparison([planned_run(run) for run in planned], replace(options, baseline=None))
+        Comparison(
+            [planned_run(run) for run in planned], options.model_copy(update={"baseline": None})
+        )
     except InputError as error:
         raise InputError(
             f"[report] in {definition.path}: {str(error).removeprefix('--')}"

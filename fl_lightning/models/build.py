@@ -71,8 +71,8 @@ def is_pretrained(config: Config, task: TaskSpec, model: nn.Module) -> bool:
 
     A Hugging Face checkpoint does not count, since every client loads it.
     """
-    if not config.model.is_own:
-        return False
+    if config.model.weights or not config.model.is_own:
+        return bool(config.model.weights)
     other = dict(build_model(config.model_copy(update={"seed": ~config.seed}), task).state_dict())
     return any(
         torch.equal(parameter, other[name]) and bool(parameter.min() < parameter.max())

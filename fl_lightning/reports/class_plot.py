@@ -1,16 +1,18 @@
 """The clients' class distribution, from a run's clients.csv."""
 
+import csv
 import logging
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fl_lightning.reports.groups import Group, gathered
 from fl_lightning.reports.panels import shortened
 from fl_lightning.reports.runs import Run
-from fl_lightning.runs.spreadsheets import read_table, whole_number
+from fl_lightning.runs.files import as_csv
 
 log = logging.getLogger(__name__)
 
@@ -50,32 +52,32 @@ def class_counts(run: Run) -> tuple[list[str], np.ndarray] | None:
     path = run.path / "clients.csv"
     if run.summary.get("task", {}).get("name", "classification") != "classification":
         return None
+    names = list(run.summary.get("task", {}).get("classes", []))
     try:
-        headings, lines = read_table(path, "client")
-        headings = [heading.removeprefix("'") for heading in headings]
-        if "examples" not in headings:
-            raise ValueError("it has no column examples")
-        classes = _class_columns(headings, run.summary.get("task", {}).get("classes", []))
-        columns = [headings.index("client"), headings.index("examples"), *classes]
-        table = np.array([[whole_number(line[index]) for index in columns] for line in lines])
-        if [row[0] for row in table] != list(range(run.settings["data.clients"])):
+        # By position, since a class may be called "client" or "name".
+        cells = pd.read_csv(
+            path,
+            sep=None,
+            engine="python",
+            header=None,
+            dtype=str,
+            na_filter=False,
+            encoding="utf-8-sig",
+        )
+        headings, lines = cells.iloc[0].tolist(), cells.iloc[1:]
+        first = 4 if len(headings) == len(names) + 4 and headings[3] == "name" else 3
+        written = as_csv([["client", "group", "examples", *(" ".join(n.split()) for n in names)]])
+        if as_csv([[*headings[:3], *headings[first:]]]) != written:
+            raise ValueError("its columns are not those that the run wrote")
+        table = lines.iloc[:, [0, 2, *range(first, len(headings))]].to_numpy().astype(int)
+        table = table[table[:, 0].argsort()]
+        if table[:, 0].tolist() != list(range(run.settings["data.clients"])):
             raise ValueError("it does not list each client once")
         if (table[:, 2:].sum(1) != table[:, 1]).any():
             raise ValueError("the classes do not add up to each client's examples")
     except FileNotFoundError:  # Flower's nodes keep their classes to themselves
         return None
-    except (OSError, ValueError) as error:
+    except (OSError, TypeError, ValueError, csv.Error) as error:
         log.warning("%s is not plotted: %s", path, error)
         return None
-    return [headings[index] for index in classes], table[:, 2:]
-
-
-def _class_columns(headings: Sequence[str], classes: Sequence[str]) -> list[int]:
-    """Return the classes' columns in the run's order, or else every column that may be one."""
-    own = {headings.index(name) for name in ("client", "group", "examples") if name in headings}
-    others = [index for index, name in enumerate(headings) if name and index not in own]
-    column_of = {headings[index]: index for index in others}
-    names = [" ".join(name.split()) for name in classes]
-    if names and len(set(names) & set(column_of)) == len(names):
-        return [column_of[name] for name in names]
-    return others  # a spreadsheet has rewritten some name, such as 01 to 1
+    return names, table[:, 2:]

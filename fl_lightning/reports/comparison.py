@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from fl_lightning.errors import InputError
@@ -10,7 +10,7 @@ from fl_lightning.reports.baselines import baselines
 from fl_lightning.reports.curves import Curve, find_curves, saving_at
 from fl_lightning.reports.groups import Group, group_runs, key_named
 from fl_lightning.reports.measures import measures
-from fl_lightning.reports.options import Options
+from fl_lightning.reports.options import ReportOptions
 from fl_lightning.reports.published import Published, published
 from fl_lightning.reports.runs import Run, common_score
 
@@ -28,10 +28,10 @@ class Figure:
 
 
 class Comparison:
-    def __init__(self, runs: Sequence[Run], options: Options) -> None:
+    def __init__(self, runs: Sequence[Run], options: ReportOptions) -> None:
         self.score, self.groups = common_score(runs), group_runs(runs)
         asked = (self.score.name if name == "score" else name for name in options.measure)
-        self.options = options = replace(options, measure=tuple(dict.fromkeys(asked)))
+        self.options = options = options.model_copy(update={"measure": tuple(dict.fromkeys(asked))})
         if not self.groups:
             raise InputError(f"{runs[0].path} is {runs[0].status}")
         self.left_out = [run for group in self.groups for run in group.left_out]

@@ -8,7 +8,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple
 
-from fl_lightning.reports.options import Options
+from fl_lightning.reports.options import ReportOptions
 from fl_lightning.reports.runs import Run
 from fl_lightning.settings.tasks import METRICS, Score
 from fl_lightning.units import format_bytes
@@ -66,7 +66,7 @@ def curve(run: Run) -> list[Point]:
     ]
 
 
-def measures(options: Options, score: Score, columns: Collection[str]) -> dict[str, Measure]:
+def measures(options: ReportOptions, score: Score, columns: Collection[str]) -> dict[str, Measure]:
     """Return those that the options and the runs' columns allow, by name.
 
     A `difference` is taken between groups.
@@ -84,7 +84,10 @@ def measures(options: Options, score: Score, columns: Collection[str]) -> dict[s
             found.setdefault(other.name, of_scores(other.title, final(other.name, other), other))
     if f"worst_{score.name}" in columns or "worst" in options.measure:
         found["worst"] = of_scores("Worst client", final(f"worst_{score.name}"))
-    found["best"] = of_scores("Best", _best)
+    if score.validation_column in columns or "best" in options.measure:
+        found["best"] = replace(of_scores("Best by validation", _best), missing="no validation")
+    if "peak" in options.measure:
+        found["peak"] = of_scores("Peak, picked on the test set", _peak)
     if options.baseline is not None:
         against = of_scores(f"Against {options.baseline}", final(score.name))
         found["difference"] = replace(
@@ -125,7 +128,12 @@ def _final(column: str, scale: int, last: int, run: Run) -> float | None:
 
 def _best(run: Run) -> float | None:
     best = run.summary.get(f"best_{run.score.name}")
-    return None if best is None else _scale(run.score) * best
+    is_validated = run.score.validation_column in run.rows[0]
+    return _scale(run.score) * best if is_validated and best is not None else None
+
+
+def _peak(run: Run) -> float:
+    return max((point.score for point in curve(run)), key=lambda score: run.score.sign * score)
 
 
 def _percent(share: float | None) -> float | None:

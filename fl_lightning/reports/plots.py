@@ -2,8 +2,9 @@
 
 import io
 import logging
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,6 +34,7 @@ _LOOK: Any = {
     "grid.color": "#e8e8e8",
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
 }
+ByRound = Callable[[Run], Sequence[float | None]]
 _BYTES = "Bytes, both ways"
 CAPTIONS = {
     "frontier": "Final {noun} against all bytes sent. A line joins the points that are unbeaten: "
@@ -41,6 +43,8 @@ CAPTIONS = {
     "rounds": "{title} by round.",
     "time": "{title} against the simulated time on the links.",
     "bits": "The mean width of an uploaded value: the quantizer's own, or else as measured.",
+    "uplink-rate": "The bits a value that the rate controller chose for the uplink.",
+    "downlink-rate": "The bits a value that the rate controller chose for the downlink.",
     "classes": "Each client's examples by class, for the first seed.",
 }
 
@@ -89,9 +93,16 @@ def _figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
         ("time", "seconds", "Simulated seconds"),
     ):
         yield name, framed(frame, partial(_curves, field), label, quality)
-    whole = [Panel(p.title, [s for s in p.series if not s[0].runs[0].is_split]) for p in frame]
-    if whole := [panel for panel in whole if panel.series]:
-        yield "bits", framed(whole, _bits, "Round", "Bits a value, uplink")
+    by_round: dict[str, tuple[str, ByRound]] = {"bits": ("Bits a value, uplink", uplink_widths)}
+    for way in ("uplink", "downlink"):
+        by_round[f"{way}-rate"] = f"Chosen bits a value, {way}", partial(_column, f"{way}_rate")
+    for name, (label, of) in by_round.items():
+        known = [
+            Panel(panel.title, [s for s in panel.series if any(of(s[0].runs[0]))])
+            for panel in frame
+        ]
+        if known := [panel for panel in known if panel.series]:
+            yield name, framed(known, partial(_bits, of), "Round", label)
     if figure := class_figure(comparison.groups):
         yield "classes", figure
 
@@ -106,10 +117,15 @@ def _line(axes: Axes, x: np.ndarray, y: np.ndarray, style: Style) -> None:
         axes.fill_between(x, mean - spread, mean + spread, color=style["color"], alpha=0.1, lw=0)
 
 
+def _by_seed(group: Group, of: Callable[[Run], Sequence[Any]]) -> np.ndarray:
+    """Return a row for each seed, as far as all of them go."""
+    return np.array(list(zip(*map(of, group.runs), strict=False)), dtype=float).swapaxes(0, 1)
+
+
 def _curves(field: str, axes: Axes, panel: Panel) -> None:
     ends = []
     for group, style in panel.series:
-        points = np.array([curve(run) for run in group.runs])
+        points = _by_seed(group, curve)
         x = points[:, :, Point._fields.index(field)].mean(0)
         _line(axes, x, points[:, :, Point._fields.index("score")], style)
         ends.append(x[-1])
@@ -144,21 +160,29 @@ def _frontier(comparison: Comparison, axes: Axes, panel: Panel) -> None:
     _log_x(axes, _short_bytes)
 
 
-def _bits(axes: Axes, panel: Panel) -> None:
+def _bits(of: ByRound, axes: Axes, panel: Panel) -> None:
     for group, style in panel.series:
-        widths = np.array([uplink_widths(run) for run in group.runs])
+        widths = _by_seed(group, of)
         _line(axes, np.arange(1, widths.shape[1] + 1), widths, style)
     axes.set_yscale("log", base=2)
-    axes.yaxis.set_major_formatter("{x:g}")
+    low, high = axes.get_ylim()
+    if high < 4 * low:  # the ticks are at powers of two
+        axes.set_ylim(2 ** math.floor(math.log2(low)), 2 ** math.ceil(math.log2(high)))
+    axes.yaxis.set_major_formatter("{x:.3g}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
-def uplink_widths(run: Run) -> list[float]:
+def _column(name: str, run: Run) -> list[float | None]:
+    return [row.get(name) or None for row in run.rows]
+
+
+def uplink_widths(run: Run) -> list[float | None]:
+    """Return each round's bits a value: the quantizer's own, or else as measured."""
+    if run.is_split:
+        return []
     sent = [row["uplink_bytes"] or 0 for row in run.rows]
     each_byte = run.summary["uplink_bits_per_parameter"] * len(sent) / max(1, sum(sent))
-    return [
-        row.get("bits") or n * each_byte or np.nan for row, n in zip(run.rows, sent, strict=True)
-    ]
+    return [row.get("bits") or n * each_byte or None for row, n in zip(run.rows, sent, strict=True)]
 
 
 def _short_bytes(count: float) -> str:

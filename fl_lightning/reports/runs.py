@@ -1,7 +1,6 @@
 """Finding the runs under some folders, and reading each as far as it can be read."""
 
 import hashlib
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning.errors import InputError
-from fl_lightning.runs.deciding_settings import deciding_settings
-from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.folder import RunFolder, deciding_settings
+from fl_lightning.runs.migrate import describes_the_run
 from fl_lightning.runs.observer import Row
 from fl_lightning.settings.data import USERS_FILES
 from fl_lightning.settings.tasks import Score
@@ -148,29 +147,20 @@ def _stored(path: Path) -> Run:
         run = replace(run, settings=_settings(folder.stored_config(), code))
         if not summary:
             return run
-        total, done = summary["config"]["train"]["rounds"], summary["rounds"]
         run = replace(run, summary=summary, status=summary["status"])
         if run.status != FINISHED:
             why = str(summary.get("error", "")).partition("\n")[0]
             state = "running or killed" if run.status == "running" else run.status
             return replace(run, status=f"failed: {why}" if why else f"unfinished: {state}")
         result = folder.result()
-        if done != total:
-            raise InputError(f"summary.json has {done} of the run's {total} rounds")
         measures = folder.read_measures()
-        if not _describes_the_run(measures, result.metrics[-1]):
+        if not describes_the_run(measures, result.metrics[-1]):
             measures = {}
         return replace(run, summary=result.summary, rows=result.metrics, measures=measures)
     except InputError as error:
         return replace(run, status=f"damaged: {error}")
     except (AttributeError, KeyError, TypeError) as error:
         return replace(run, status=f"damaged: its summary or config is incomplete ({error!r})")
-
-
-def _describes_the_run(measures: Mapping[str, Any], last: Row) -> bool:
-    """Release 0.2.0 measured a damaged model without noticing, which the loss then gives away."""
-    measured, recorded = measures.get("loss"), last.get("loss")
-    return measured is None or recorded is None or math.isclose(measured, recorded, rel_tol=0.01)
 
 
 def _settings(config: Mapping[str, Any], code: Mapping[str, str]) -> dict[str, Any]:

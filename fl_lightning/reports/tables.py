@@ -177,8 +177,14 @@ def _notes(comparison: Comparison, columns: Sequence[Column]) -> list[str]:
         notes.append(
             f"A run's {comparison.score.noun} is the mean of its last {last} tested rounds{fewer}."
         )
+    runs = [run for group in comparison.groups for run in group.runs]
+    if early := sum(len(run.rows) < run.settings["train.rounds"] for run in runs):
+        notes.append(
+            f"train.patience ended {early} of the runs early. A line in a plot ends with its "
+            "shortest run."
+        )
     has_saving = any(column.unit == comparison.measures["saving"].unit for column in columns)
-    if has_saving and any(run.is_split for group in comparison.groups for run in group.runs):
+    if has_saving and any(run.is_split for run in runs):
         notes.append("A split run's saving is over sfl, not over FedAvg.")
     if any(" of " in figure.text for figure in figures):
         notes.append("(2 of 3): only so many seeds have this figure, and the mean is theirs.")

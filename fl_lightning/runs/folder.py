@@ -1,8 +1,8 @@
 """The run folder. No torch here: a taken `--out` is refused before anything slow."""
 
+import functools
 import itertools
 import json
-import logging
 import os
 import shutil
 import time
@@ -13,9 +13,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from fl_lightning.errors import InputError
-from fl_lightning.plugins.references import short_name
+from fl_lightning.plugins.fingerprints import code_fingerprints
+from fl_lightning.plugins.references import is_reference, short_name
+from fl_lightning.runs import migrate
+from fl_lightning.runs.checkpoint_files import newest_checkpoint
 from fl_lightning.runs.files import as_csv, replacing
 from fl_lightning.runs.layout import (
+    BEST,
     CHECKPOINTS,
     MEASURES,
     METRICS,
@@ -23,18 +27,34 @@ from fl_lightning.runs.layout import (
     RECORD,
     RUN_FORMAT,
     SUMMARY,
+    DamagedError,
     damage_error,
 )
 from fl_lightning.runs.observer import Row
-from fl_lightning.runs.record import encode_summary, read_record
-from fl_lightning.runs.result import Result, without_empty_savings
-from fl_lightning.runs.stored_metrics import read_rows
+from fl_lightning.runs.record import Record, encode_summary, file_sha256, read_record
+from fl_lightning.runs.result import Result
 from fl_lightning.settings.config import Config
 
-log = logging.getLogger(__name__)
-
 _MARK = "# The settings of the fl-lightning run in this folder.\n"
-_CONTENTS = ("config.toml", METRICS, SUMMARY, RECORD, MODEL, CHECKPOINTS)
+_CONTENTS = ("config.toml", METRICS, SUMMARY, RECORD, MODEL, BEST, CHECKPOINTS)
+_STATUSES = ("running", "finished", "interrupted", "failed")
+_CIRCUMSTANCES = ("format", "engine.", "data.root", "train.round_timeout", "train.min_replies")
+ENDS = ("train.rounds", "train.patience")
+"""The settings that say only when a run ends."""
+
+
+def deciding_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that decide a run's result, as opposed to where and how fast it trains.
+
+    A user's file may have moved. Its fingerprint tells whether it has also changed.
+    """
+    return {
+        key: ":" + short_name(value)
+        if key.endswith((".name", ".codec")) and is_reference(value)
+        else value
+        for key, value in migrate.comparable_settings(config).items()
+        if not key.startswith(_CIRCUMSTANCES)
+    }
 
 
 class _TakenError(InputError):
@@ -100,7 +120,15 @@ class RunFolder:
             )
         if version != RUN_FORMAT:
             raise damage_error(path, f"cannot read {path}: it has no format version")
-        return summary
+        is_whole = summary.get("status") in _STATUSES and isinstance(summary.get("rounds"), int)
+        if not (is_whole and isinstance(summary.get("config"), dict)):
+            raise damage_error(path, f"cannot read {path}: it lacks its status, rounds or config")
+        return migrate.current_summary(summary)
+
+    def summary_if_readable(self) -> dict[str, Any]:
+        with suppress(DamagedError):
+            return self.read_summary()
+        return {}
 
     def stored_config(self) -> dict[str, Any]:
         """Return the settings that were trained with, even if config.toml was edited since."""
@@ -193,22 +221,45 @@ class RunFolder:
                 f"{self.path} already holds a run; choose another folder, or resume that one"
             )
 
+    def record(self) -> Record | None:
+        """Return what the files held when the run finished, or None if it has not.
+
+        Raises a DamagedError if there is no record.json and the other files contradict each other.
+        """
+        summary, record = self.summary_if_readable(), read_record(self.path)
+        if record and not migrate.is_outgrown(record, self.path, summary):
+            return record
+        if summary.get("status") != "finished":
+            return None
+        return migrate.make_record(self.path, summary, newest_checkpoint(self.path))
+
+    def checked_record(self) -> Record:
+        """Return a finished run's record, or raise an InputError if its summary says otherwise."""
+        summary, record, path = self.read_summary(), self.record(), self.path / SUMMARY
+        if record is None:
+            status = summary.get("status", "running")
+            raise InputError(f"the run in {self.path} has no final model: its status is {status}")
+        if not record.has_summary(summary):
+            raise damage_error(path, f"{path} has changed since the run finished")
+        return record
+
     def result(self) -> Result:
-        """Return a finished run's figures, or raise a DamagedError if they cannot be trusted."""
-        summary, path = self.read_summary(), self.path / SUMMARY
-        if record := read_record(self.path, summary):
-            if not record.has_summary(summary):
-                raise damage_error(path, f"{path} has changed since the run finished")
-            rows = record.rows
-        else:
-            rows, is_rounded = read_rows(self.path, summary)
-            if is_rounded:
-                log.warning(
-                    "%s was saved with rounded numbers, so figures before the last round are "
-                    "approximate",
-                    self.path / METRICS,
-                )
-        return Result(self.path, without_empty_savings(summary), rows)
+        record = self.checked_record()
+        return Result(self.path, record.summary, record.rows)
+
+    def checked_model(self, name: str = MODEL) -> Path:
+        """Return a finished run's model file, or raise an InputError if it is not the run's."""
+        record, path = self.checked_record(), self.path / name
+        if name == BEST and name not in record.models:
+            raise InputError(
+                f"the run in {self.path} kept no best model; a run keeps one if its data has a "
+                "validation split, or with data.validation"
+            )
+        if not record.has_model(path):
+            raise damage_error(
+                path, f"{path} is damaged, or is not the model that this run trained"
+            )
+        return path
 
     def read(self, name: str) -> bytes:
         """Return a file's content, which is empty if the file is missing."""
@@ -241,3 +292,35 @@ class RunFolder:
     def append_metrics(self, row: Row) -> None:
         with (self.path / METRICS).open("ab") as file:
             file.write(as_csv([row.values()]))
+
+
+def first_weights(config: Config) -> Path:
+    """Return the file that model.weights names. One that a run has recorded must be intact."""
+    path = Path(config.model.weights)
+    try:
+        if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name too long)
+            raise InputError("there is no such file or folder")
+        if path.is_dir():
+            return RunFolder.existing(path).checked_model()
+        if (record := read_record(path.parent)) and path.name in record.models:
+            return RunFolder(path.parent).checked_model(path.name)
+    except InputError as error:
+        raise InputError(f"model.weights = {path}: {error}") from None
+    return path
+
+
+def fingerprints(config: Config) -> dict[str, str]:
+    """Return a hash of the user's code and of the first weights, by the setting that names each."""
+    hashes = code_fingerprints(config.own_names, config.objects)
+    if config.model.weights:
+        path = Path(config.model.weights)
+        path = path / MODEL if os.path.isdir(path) else path  # noqa: PTH112
+        with suppress(OSError):  # `first_weights` tells of it
+            hashes["model.weights"] = _cached_sha256(path, path.stat().st_ctime_ns)
+    return hashes
+
+
+@functools.lru_cache
+def _cached_sha256(path: Path, _changed_at: int) -> str:
+    """A sweep's runs mostly start from the same file."""
+    return file_sha256(path)

@@ -6,6 +6,7 @@ from pathlib import Path
 from fl_lightning.errors import InputError
 
 RUN_FORMAT = 1
+BEST = "best.safetensors"
 CHECKPOINTS = "checkpoint"
 MEASURES = "measures.json"
 METRICS = "metrics.csv"
@@ -30,13 +31,17 @@ def resume_command(run: Path) -> str:
 class DamagedError(InputError):
     """A file in a run folder is missing, or is no longer what the run wrote."""
 
+    file = ""
+    """Its name."""
+
 
 def damage_error(path: Path, cause: str) -> DamagedError:
     """Return the error for a damaged file, with advice on how to get the file back."""
     run = path.parent
+    advice = f"`{resume_command(run)}` restores it"
     is_in_record = path.name in (SUMMARY, METRICS) and (run / RECORD).exists()
-    if is_in_record or checkpoint_paths(run):
-        return DamagedError(f"{cause}; `{resume_command(run)}` restores it")
-    return DamagedError(
-        f"{cause}; `{resume_command(run)}` restores it from a checkpoint, but none is left"
-    )
+    if not (is_in_record or checkpoint_paths(run)):
+        advice += " from a checkpoint, but none is left"
+    error = DamagedError(f"{cause}; {advice}")
+    error.file = path.name
+    return error

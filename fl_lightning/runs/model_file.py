@@ -1,17 +1,16 @@
-"""The trained model as a plain state dict in safetensors."""
+"""Models as plain state dicts in safetensors: those that a run writes, and one it starts from."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import safetensors.torch
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from fl_lightning.errors import InputError
 from fl_lightning.models.build import build_model
-from fl_lightning.models.tensors import Tensors, assign, copy_of, tensors_of
-from fl_lightning.runs.folder import RunFolder
+from fl_lightning.models.tensors import Tensors, all_finite, assign, copy_of, tensors_of
+from fl_lightning.runs.folder import RunFolder, first_weights
 from fl_lightning.runs.layout import RUN_FORMAT, damage_error
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.spec import TaskSpec
@@ -26,60 +25,33 @@ def file_names(models: Mapping[str, Tensors]) -> dict[str, str]:
 
 
 def encode_models(
-    config: Config, task: TaskSpec, models: Mapping[str, Tensors], *, with_base: bool = False
+    config: Config, task: TaskSpec, files: Mapping[str, Tensors]
 ) -> Iterator[tuple[str, bytes]]:
     """Yield each file's name and content. Its metadata says how inputs are normalised.
 
-    The frozen base of a peft model is left out, unless the file is to be as release 0.2.0 wrote it.
+    The frozen base of a peft model is left out.
     """
     model = build_model(config, task)
     has_adapters = any("peft_config" in vars(layer) for layer in model.modules())
     # One entry, since safetensors writes several in a random order and runs are compared by hash.
     metadata = {"fl-lightning": json.dumps({"format": RUN_FORMAT, **task.to_dict()})}
-    for name, suffix in {name: suffix for suffix, name in file_names(models).items()}.items():
-        assign(tensors_of(model), models[suffix])
+    for name, weights in files.items():
+        assign(tensors_of(model), weights)
         state = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
-        state = tensors_of(model) if has_adapters and not with_base else state
+        state = tensors_of(model) if has_adapters else state
         yield name, safetensors.torch.save(copy_of(state), metadata)
 
 
-def write_models(
-    folder: RunFolder, config: Config, task: TaskSpec, models: Mapping[str, Tensors]
-) -> None:
-    for name, content in encode_models(config, task, models):
-        folder.write(name, content)
-
-
-def changed_models(
-    folder: RunFolder, config: Config, task: TaskSpec, models: Mapping[str, Tensors]
-) -> list[str]:
-    """Name the files that do not hold these models."""
-    changed = list(dict.fromkeys(file_names(models).values()))
-    for with_base in (False, True):
-        for name, content in (
-            encode_models(config, task, models, with_base=with_base) if changed else ()
-        ):
-            if name in changed and _parsed(folder.read(name)) == _parsed(content):
-                changed.remove(name)
-    return changed
-
-
-def _parsed(content: bytes) -> tuple[Any, Any] | None:
-    """Return the tensors and the metadata, which another safetensors may lay out otherwise."""
-    with suppress(safetensors.SafetensorError):
-        tensors = dict(safetensors.deserialize(content))
-        header = content[8 : 8 + int.from_bytes(content[:8], "little")]
-        return tensors, json.loads(header).get("__metadata__")
-    return None
-
-
 def read_models(folder: RunFolder, like: Mapping[str, Tensors]) -> dict[str, Tensors]:
+    """Return a finished run's models, by the suffixes that its strategy gives them."""
     names = file_names(like)
-    models = {name: _read(folder.path / name, like[""]) for name in dict.fromkeys(names.values())}
+    models = {name: read_model(folder, name, like[""]) for name in dict.fromkeys(names.values())}
     return {suffix: models[name] for suffix, name in names.items()}
 
 
-def _read(path: Path, like: Tensors) -> Tensors:
+def read_model(folder: RunFolder, file: str, like: Tensors) -> Tensors:
+    """Return one of a finished run's model files, once it has passed the record's check."""
+    path = folder.checked_model(file)
     try:
         saved = safetensors.torch.load(path.read_bytes())
     except (OSError, safetensors.SafetensorError) as error:
@@ -89,3 +61,43 @@ def _read(path: Path, like: Tensors) -> Tensors:
             cause = f"{path} is not the model that config.toml describes: see {name}"
             raise damage_error(path, cause)
     return {name: saved[name] for name in like}
+
+
+def load_first_weights(model: nn.Module, config: Config) -> None:
+    """Load model.weights, as strictly as `load_state_dict` does. Tied tensors may be given once."""
+    path = first_weights(config)
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            _load(model, ((name, file.get_tensor(name)) for name in file.offset_keys()))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"model.weights = {path}: not a readable safetensors file ({error})"
+        ) from None
+    except InputError as error:
+        raise InputError(f"model.weights = {path}: {error}") from None
+
+
+@torch.no_grad()
+def _load(model: nn.Module, saved: Iterable[tuple[str, Tensor]]) -> None:
+    state = model.state_dict(keep_vars=True)
+    trained = {id(tensor): name for name, tensor in tensors_of(model).items()}
+    missing = dict(trained)
+    for name, value in saved:
+        if name not in state:
+            raise InputError(f"the model has no tensor {name}")
+        own = state[name]
+        if value.shape != own.shape:
+            raise InputError(
+                f"{name} has shape {tuple(value.shape)}, but the model's has {tuple(own.shape)}"
+            )
+        if id(own) in trained:
+            if not all_finite([own.copy_(value)]):
+                raise InputError(f"{name} holds NaN or infinity")
+            missing.pop(id(own), None)
+        elif not torch.equal(own, value.to(own)):
+            raise InputError(
+                f"{name} is frozen, and differs from the model's. Frozen values never travel, so "
+                "load them where the model is built"
+            )
+    if missing:
+        raise InputError(f"it lacks {next(iter(missing.values()))}")

@@ -5,6 +5,7 @@ It has the summary, the rows of metrics.csv, and the SHA-256 of those two files 
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning.runs.files import as_csv, replacing
-from fl_lightning.runs.layout import METRICS, RECORD, SUMMARY, checkpoint_path, checkpoint_paths
+from fl_lightning.runs.layout import METRICS, RECORD, SUMMARY
 from fl_lightning.runs.observer import Row
 
 RECORD_FORMAT = 1
@@ -32,77 +33,57 @@ def encode_metrics(rows: Sequence[Row]) -> bytes:
 class Record:
     summary: dict[str, Any]
     rows: Sequence[Row]
-    sha256: Mapping[str, str]
-    """The hash of each file, by its name."""
+    models: Mapping[str, str | None]
+    """The hash of each model file, by its name. None where it is not known."""
 
     def has_summary(self, summary: Mapping[str, Any]) -> bool:
         """Return whether this is the recorded summary, however its file was indented."""
-        return _sha256(encode_summary(summary)) == self.sha256[SUMMARY]
+        return encode_summary(summary) == encode_summary(self.summary)
 
-    def changed_models(self, run: Path) -> list[str]:
-        """Name the model files that are missing or have another hash."""
-        models = [name for name in self.sha256 if name not in (SUMMARY, METRICS)]
-        return [name for name in models if _file_sha256(run / name) != self.sha256[name]]
+    def has_model(self, path: Path) -> bool:
+        """Return whether a model file is there, with the recorded hash if one is known."""
+        known = self.models.get(path.name)
+        return path.is_file() and (known is None or known == file_sha256(path))
+
+    def to_dict(self) -> dict[str, Any]:
+        # A user's method may report NumPy scalars, which JSON does not know.
+        rows = json.loads(json.dumps(self.rows, default=lambda scalar: scalar.item()))
+        tables = {SUMMARY: encode_summary(self.summary), METRICS: encode_metrics(rows)}
+        hashes = {name: hashlib.sha256(content).hexdigest() for name, content in tables.items()}
+        return {
+            "format": RECORD_FORMAT,
+            "rounds": len(rows),
+            "sha256": hashes | dict(self.models),
+            "summary": self.summary,
+            "rows": rows,
+        }
+
+    def write(self, run: Path) -> None:
+        # Two reports may migrate the same folder at once.
+        with replacing(run / RECORD, writer=os.urandom(4).hex()) as file:
+            file.write(json.dumps(self.to_dict()).encode() + b"\n")
 
 
 def write_record(
-    run: Path, summary: Mapping[str, Any], rows: Sequence[Row], model_names: Iterable[str]
+    run: Path, summary: dict[str, Any], rows: Sequence[Row], model_names: Iterable[str]
 ) -> None:
-    # A user's method may report NumPy scalars, which JSON does not know.
-    rows = json.loads(json.dumps(rows, default=lambda scalar: scalar.item()))
-    record = {
-        "format": RECORD_FORMAT,
-        "rounds": len(rows),
-        "sha256": {
-            SUMMARY: _sha256(encode_summary(summary)),
-            METRICS: _sha256(encode_metrics(rows)),
-            **{name: _file_sha256(run / name) for name in model_names},
-        },
-        "summary": summary,
-        "rows": rows,
-    }
-    with replacing(run / RECORD) as file:
-        file.write(json.dumps(record).encode() + b"\n")
+    """Record a run whose model files have just been written."""
+    Record(summary, rows, {name: file_sha256(run / name) for name in model_names}).write(run)
 
 
-def read_record(run: Path, summary: Mapping[str, Any]) -> Record | None:
-    """Return the record, unless there is none, it fails its own hashes, or it is out of date.
-
-    Release 0.2.0 extends a run without touching its record. A `summary` of another length shows
-    that, and so does a later checkpoint. Give an empty `summary` if the file cannot be read.
-    """
+def read_record(run: Path) -> Record | None:
+    """Return the record, unless there is none or it fails its own hashes."""
     with suppress(OSError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         stored = json.loads((run / RECORD).read_bytes())
-        record, rounds = (
-            Record(stored["summary"], stored["rows"], stored["sha256"]),
-            stored["rounds"],
-        )
-        is_sound = (
-            stored["format"] == RECORD_FORMAT
-            and record.has_summary(record.summary)
-            and _sha256(encode_metrics(record.rows)) == record.sha256[METRICS]
-        )
-        is_current = planned_rounds(summary) in (rounds, None) and all(
-            path <= checkpoint_path(run, rounds) for path in checkpoint_paths(run)
-        )
-        if is_sound and is_current:
+        models = {k: v for k, v in stored["sha256"].items() if k not in (SUMMARY, METRICS)}
+        record = Record(stored["summary"], stored["rows"], models)
+        if stored["format"] == RECORD_FORMAT and stored["sha256"] == record.to_dict()["sha256"]:
             return record
     return None
 
 
-def planned_rounds(summary: Mapping[str, Any]) -> int | None:
-    """Return a summary's train.rounds, or None if damage has left it none."""
-    with suppress(KeyError, TypeError):
-        rounds = summary["config"]["train"]["rounds"]
-        return rounds if isinstance(rounds, int) else None
-    return None
-
-
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _file_sha256(path: Path) -> str | None:
+def file_sha256(path: Path) -> str:
+    """Return a file's hash, or an empty string if it cannot be read."""
     with suppress(OSError), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-    return None
+    return ""

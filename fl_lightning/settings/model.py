@@ -43,6 +43,8 @@ class ModelSettings(Section):
     """Split methods only: the convolutions (for ResNet20, the blocks) on the client. `auto` is 3
     for VGG11, 5 for ResNet20, and all but the last for `cnn` and `mlp`. Of your own `nn.Sequential`
     it counts the layers, and `auto` gives the client half of those that have parameters."""
+    weights: str = ""
+    """A safetensors file, or the folder of a finished run, that holds the first model."""
     checkpoint: str = ""
     """`huggingface` only: a model's name on the Hugging Face Hub, or its folder."""
     lora: Annotated[int, Field(ge=0, le=4096)] = 0

@@ -44,6 +44,8 @@ TABLES: dict[str, type[Section]] = {
 }
 """The tables that every config has. Those of `PARTS` are there only if they were given."""
 
+_PATHS = ("data.root", "model.checkpoint", "model.weights")
+
 S = TypeVar("S", bound=Section)
 
 
@@ -57,7 +59,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"expected key=value, such as train.rounds=5, but got {shown}")
         value = parse_value(text)
         # A folder may well be called 2024 or 1e5.
-        is_path = match_name(key, ["data.root", "model.checkpoint"]) and not isinstance(value, str)
+        is_path = match_name(key, _PATHS) and not isinstance(value, str)
         overrides[key] = text if is_path else value
     return overrides
 
@@ -68,10 +70,12 @@ def read_config(
     sweep_entries: Iterable[Entry] = (),
     *,
     is_new: bool = False,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Config:
     """Read a config file or a shipped config, apply the overrides, and check the result.
 
     For a run that `is_new`, the result also records which settings the user has `chosen`.
+    `defaults` are the values of settings that the file leaves out.
     """
     path = find_config(config)
     document = read_toml(path)
@@ -81,9 +85,6 @@ def read_config(
     if not document and not later:
         raise InputError(f"{path} holds no settings")
     is_resolved = document.keys() >= {"format", *TABLES} - {"task"}  # as a run writes it
-    if is_resolved and "task" not in document and isinstance(data := document["data"], dict):
-        # Release 0.2.0 wrote it, which took the upper byte of a 16-bit pixel.
-        data |= {"window": [0, 65536]} if data.get("name") == "folder" and not is_new else {}
     version = document.pop("format", CONFIG_FORMAT)
     if version != CONFIG_FORMAT:
         raise Entry("format", version, path).refused(
@@ -91,7 +92,7 @@ def read_config(
         )
     if "base" in document:
         raise InputError(f"{path} is a sweep, not a config; start it with `fl-lightning sweep`")
-    built, given = _build(entries_of(document, path), later)
+    built, given = _build([*entries_of(defaults or {}, path), *entries_of(document, path)], later)
     if not is_new:
         return built
     return built.with_chosen(_chosen(built, given, path if is_resolved else None))
@@ -225,6 +226,8 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> tuple[Config, dict[s
     values |= {name_key(table): name for table, name in names.items()}
     root = given.get("data.root", Entry("data.root", "data"))
     values["data.root"] = _absolute(root)
+    if (weights := given.get("model.weights")) and weights.value != "":
+        values["model.weights"] = str(_absolute(weights))
     if (checkpoint := given.get("model.checkpoint")) and checkpoint.value:
         folder = _absolute(checkpoint)
         values["model.checkpoint"] = str(folder) if os.path.isdir(folder) else checkpoint.value  # noqa: PTH112

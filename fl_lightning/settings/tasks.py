@@ -89,8 +89,11 @@ class Score:
 
     @classmethod
     def of(cls, summary: Mapping[str, Any]) -> Self:
-        """A summary of release 0.2.0 names none, and means the accuracy."""
-        return cls(summary.get("score", "accuracy"), summary.get("score_mode", "max"))
+        return cls(summary["score"], summary["score_mode"])
+
+    @property
+    def validation_column(self) -> str:
+        return f"validation_{self.name}"
 
     @property
     def sign(self) -> int:

@@ -52,6 +52,8 @@ class TrainSettings(Section):
     pass stay float32."""
     evaluate_every: Annotated[int, Field(ge=1)] = 1
     """Rounds between test passes. The last round always has one."""
+    patience: Annotated[int, Field(ge=0)] = 0
+    """End the run after this many tested rounds without a better validation score. 0 never does."""
     round_timeout: Annotated[float, Field(gt=0, le=1e7)] | Literal["auto"] = "auto"
     """The seconds after which a Ray worker counts as hung, or a round under `flwr run` goes on
     without a node. `auto` is 20 times the slowest round so far and at least 10 minutes, or 6 hours

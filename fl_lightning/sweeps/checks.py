@@ -19,6 +19,7 @@ from fl_lightning.settings.no_effect import own_optimizer_rule, warn_of_no_effec
 from fl_lightning.sweeps.folders import State, state_of
 from fl_lightning.sweeps.plan import Planned
 from fl_lightning.training.footprint import PROCESS_BYTES, require_room
+from fl_lightning.training.loop import require_startable
 
 _ASKS_FOR_RAY = {"name", "workers", "gpus_per_worker", "address"}
 _GPU_FILL = 0.7
@@ -60,6 +61,8 @@ def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Chec
                 is_done = state_of(out / run.name, run, fingerprint) == State.FINISHED
                 if not is_done and check_model(run.config, federation).has_own_optimizer:
                     with_own_optimizer.add(run.config.model.name)
+                if not is_done:
+                    require_startable(run.config, federation)
                 needs = () if is_done else _memories(run.config, federation, out / run.name)
                 yield Checked(run, fingerprint, *needs)
         except InputError as error:

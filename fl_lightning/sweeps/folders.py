@@ -7,14 +7,10 @@ from pathlib import Path
 
 from fl_lightning.errors import InputError
 from fl_lightning.runs.checkpoint_files import newest_checkpoint
-from fl_lightning.runs.deciding_settings import deciding_settings
-from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.folder import RunFolder, deciding_settings
+from fl_lightning.runs.layout import RECORD, DamagedError
 from fl_lightning.sweeps.plan import Planned
-from fl_lightning.training.integrity import (
-    has_readable_metrics,
-    is_summary_damaged,
-    trusted_summary,
-)
+from fl_lightning.training.restoration import trusted_summary
 
 SUPERSEDED = ".superseded"
 
@@ -42,7 +38,6 @@ def state_of(path: Path, run: Planned, data_fingerprint: str | None = None) -> S
         folder = RunFolder.existing(path)
         summary = trusted_summary(folder)
         stored = summary.get("config") or folder.stored_config()
-        is_damaged = is_summary_damaged(folder)
     except InputError:
         return State.CHANGED
     if (
@@ -51,13 +46,14 @@ def state_of(path: Path, run: Planned, data_fingerprint: str | None = None) -> S
         or (data_fingerprint and summary.get("data_fingerprint") not in (data_fingerprint, None))
     ):
         return State.CHANGED
-    if is_damaged:
-        return State.STOPPED if summary else State.CHANGED
-    if summary.get("status") != "finished":
+    try:
+        folder.checked_record()
+    except DamagedError:
+        is_recorded = (path / RECORD).exists() and summary
+        return State.STOPPED if is_recorded or newest_checkpoint(path) else State.CHANGED
+    except InputError:
         return State.STOPPED
-    if has_readable_metrics(folder):
-        return State.FINISHED
-    return State.STOPPED if newest_checkpoint(path) else State.CHANGED
+    return State.FINISHED
 
 
 def make_way(path: Path, run: Planned, data_fingerprint: str) -> Path:

@@ -10,9 +10,8 @@ from fl_lightning.engines.ray_actors import RayEngine
 from fl_lightning.engines.ray_session import uses_ray
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import RunError, WorkerLostError
-from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.plugins.loading import describe
-from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.folder import RunFolder, fingerprints
 from fl_lightning.runs.layout import DamagedError
 from fl_lightning.runs.observer import Observer
 from fl_lightning.settings.config import Config
@@ -60,8 +59,10 @@ def complete(
     path: Path, config: Config, code: dict[str, str], observer: Observer, ray: KeptRay
 ) -> None:
     # This process may have imported the code before or after the edit.
-    if code_fingerprints(config.own_names, config.objects) != code:
-        raise RunError("your code has changed since the sweep began; start the sweep again")
+    if fingerprints(config) != code:
+        raise RunError(
+            "your code or model.weights has changed since the sweep began; start it again"
+        )
     if not RunFolder(path).config_path.exists():
         train(config, RunFolder(path), observer, opener=ray.open)
     with (folder := RunFolder.existing(path)).locked():

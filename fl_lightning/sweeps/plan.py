@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning.errors import InputError
-from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.plugins.references import is_reference, short_name
+from fl_lightning.runs.folder import fingerprints
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.entries import Entry, entries_of, flatten
 from fl_lightning.settings.fields import as_text, match_name, normalised, shortened
@@ -31,7 +31,7 @@ class Planned:
     """By axis. The seed is not among them."""
     config: Config
     code: dict[str, str]
-    """The fingerprints of the user's own code, as it was when the sweep began."""
+    """Fingerprints of the user's code and of model.weights, as they were when the sweep began."""
 
 
 def plan(sweep: Sweep, overrides: Mapping[str, Any]) -> list[Planned]:
@@ -141,7 +141,7 @@ def _planned(
     slugs = (re.sub(r"[^\w.]+|_", "-", word.lower()).strip("-.") for word in words)
     stem = "_".join(filter(None, slugs)).encode()[:150].decode(errors="ignore")
     name = f"{stem}_seed-{config.seed}".lstrip("_")
-    return Planned(name, labels, config, code_fingerprints(config.own_names, config.objects))
+    return Planned(name, labels, config, fingerprints(config))
 
 
 def _named_apart(runs: list[Planned]) -> list[Planned]:

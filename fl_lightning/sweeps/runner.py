@@ -61,7 +61,7 @@ def _needs_work(path: Path, checked: Checked) -> bool:
     return (
         state_of(path, run, fingerprint) != State.FINISHED
         or not folder.read_measures()
-        or can_restore_something(folder, run.config)
+        or can_restore_something(folder)
     )
 
 

@@ -1,52 +1,55 @@
 """Reloading a finished run's model, and measuring it."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from fl_lightning.codecs.trees import load_tree
 from fl_lightning.data.batches import Normalise
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.worker import Job
+from fl_lightning.errors import InputError
 from fl_lightning.machine import usable_cpus
 from fl_lightning.models.build import build_model, place
 from fl_lightning.models.devices import own_device, torch_settings_restored
 from fl_lightning.models.lipschitz import lipschitz_constant
 from fl_lightning.models.probing import federation_for
 from fl_lightning.models.tensors import assign, tensors_of
+from fl_lightning.runs.checkpoint_files import CheckpointFile
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.layout import SUMMARY, damage_error
-from fl_lightning.runs.model_file import read_models
+from fl_lightning.runs.layout import damage_error
+from fl_lightning.runs.model_file import file_names, read_models
+from fl_lightning.runs.record import Record
 from fl_lightning.settings.config import Config
-from fl_lightning.training.integrity import is_summary_damaged
 from fl_lightning.training.loop import Training
-from fl_lightning.training.model_check import require_intact_models
 
 
 def evaluate(folder: RunFolder, config: Config, threads: int | None = None) -> dict[str, Any]:
     """Measure the run's models, and also keep the measures in its folder, for reports."""
-    if is_summary_damaged(folder):
-        path = folder.path / SUMMARY
-        raise damage_error(path, f"{path} is not what the run wrote")
+    record = folder.checked_record()
     if config.engine.device == "cuda":  # a run from a GPU can be measured where there is none
         engine = config.engine.model_copy(update={"device": "auto"})
         config = config.model_copy(update={"engine": engine})
     with torch_settings_restored(config.engine):
-        measures = _measure(folder, config, threads)
+        measures = _measure(folder, record, config, threads)
     with suppress(OSError):  # it may be someone else's folder
         folder.write_measures(measures)
     return measures
 
 
-def _measure(folder: RunFolder, config: Config, threads: int | None) -> dict[str, Any]:
+def _measure(
+    folder: RunFolder, record: Record, config: Config, threads: int | None
+) -> dict[str, Any]:
     federation = federation_for(config)
     folder.require_same_data(federation.fingerprint())
-    training = Training(LocalEngine(Job(config, federation)))
+    training = Training(LocalEngine(Job(config, federation)), is_new=False)
     folder.require_same_model(training.model_fingerprint)
     models = read_models(folder, training.strategy.models())
     scores = training.tester.test(models)
-    require_intact_models(folder, training, scores)
+    _require_recorded_scores(folder, record, training, scores)
 
     model, device = build_model(config, federation.task), own_device(config.engine)
     assign(tensors_of(model), models[""])
@@ -60,8 +63,42 @@ def _measure(folder: RunFolder, config: Config, threads: int | None) -> dict[str
         **{
             name: value if math.isfinite(value) else None for name, value in (scores | loss).items()
         },
-        "sparsity": training.strategy.sparsity(models[""], config.train.rounds),
+        "sparsity": training.strategy.sparsity(models[""], len(record.rows)),
         "lipschitz": lipschitz_constant(model, test, normalise, federation.task)
         if is_classifier
         else None,
     }
+
+
+def _require_recorded_scores(
+    folder: RunFolder, record: Record, training: Training, scores: Mapping[str, float]
+) -> None:
+    """Hold each model whose hash is not known to the last round's figures."""
+    is_repeatable = {*training.devices, *record.summary["hardware"]["devices"]} == {"cpu"}
+    files, score = file_names(training.strategy.models()), training.tester.score.name
+    checks = [(files[""], "loss", 1e-4 if is_repeatable else 1e-2, 0.0)]
+    gap = 0.005 if is_repeatable else 0.02
+    checks += [(file, f"{score}{suffix}", gap, gap) for suffix, file in files.items()]
+    for file, column, share, gap in checks:
+        recorded, path = record.rows[-1].get(column), folder.path / file
+        if record.models.get(file) or recorded is None:
+            continue
+        if not math.isclose(scores[column], recorded, rel_tol=share, abs_tol=gap):
+            raise damage_error(
+                path, f"{path} is damaged, or is not the model that this run trained"
+            )
+
+
+def final_training(config: Config, checkpoint: CheckpointFile) -> Training:
+    """Load the data, and return the server as it was after a run's last round, on the CPU."""
+    train = config.train.model_copy(update={"rounds": checkpoint.config["train"]["rounds"]})
+    engine = config.engine.model_copy(update={"device": "cpu"})
+    config = config.model_copy(update={"train": train, "engine": engine})
+    federation = federation_for(config)
+    if federation.fingerprint() != checkpoint.data_fingerprint:
+        raise InputError(
+            f"the data under data.root has changed since {checkpoint.path} was written"
+        )
+    training = Training(LocalEngine(Job(config, federation)), is_new=False)
+    training.load_state_dict(load_tree(checkpoint.server_state()))
+    return training

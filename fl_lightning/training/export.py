@@ -19,26 +19,26 @@ from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.models.tensors import assign, copy_of, tensors_of
 from fl_lightning.plugins.references import is_reference
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.layout import MODEL, damage_error
-from fl_lightning.runs.model_file import read_models
+from fl_lightning.runs.layout import MODEL
+from fl_lightning.runs.model_file import read_model
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.reader import config_from
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.training.integrity import damaged_files
 
 log = logging.getLogger(__name__)
 
 
-def export_model(folder: RunFolder, out: Path, overrides: Mapping[str, Any]) -> str:
+def export_model(
+    folder: RunFolder, out: Path, overrides: Mapping[str, Any], weights: str = MODEL
+) -> str:
     """Write into `out`, which appears whole or not at all. Return the code that loads it."""
     summary = folder.result().summary
     config, task = _model_config(summary["config"], overrides), TaskSpec.from_dict(summary["task"])
     config.model.require_installed()
-    if MODEL in damaged_files(folder, config):
-        raise damage_error(folder.path / MODEL, f"{folder.path / MODEL} is damaged")
+    folder.checked_model(weights)
     model = build_model(config, task)
     folder.require_same_model(model_fingerprint(model))
-    assign(tensors_of(model), read_models(folder, {"": tensors_of(model)})[""])
+    assign(tensors_of(model), read_model(folder, weights, tensors_of(model)))
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent) as scratch:

@@ -4,13 +4,21 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from fl_lightning.data.federation import Federation
 from fl_lightning.engines.base import Engine
+from fl_lightning.errors import InputError
 from fl_lightning.link.meter import DIRECTIONS, Traffic, coding_time
 from fl_lightning.models.build import build_model
 from fl_lightning.models.inspection import model_fingerprint
+from fl_lightning.models.tensors import Tensors, copy_of
 from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.plugins.loading import import_object
+from fl_lightning.runs.folder import fingerprints
+from fl_lightning.runs.layout import BEST
+from fl_lightning.runs.model_file import file_names, load_first_weights
 from fl_lightning.runs.observer import Row
+from fl_lightning.settings.config import Config
+from fl_lightning.settings.tasks import Score
 from fl_lightning.training.meter import Meter
 from fl_lightning.training.tester import Tester
 from fl_lightning.wire.links import Links
@@ -21,10 +29,48 @@ if TYPE_CHECKING:
 _COSTS = ("train_loss", "uplink_bytes", "downlink_bytes", "simulated_seconds", "wall_seconds")
 
 
+def require_startable(config: Config, federation: Federation) -> None:
+    """Refuse a new run whose train.patience or model.weights does not suit its data."""
+    if config.train.patience and "validation" not in federation.held_out:
+        raise InputError(
+            f"train.patience = {config.train.patience}: the data has no validation split to judge "
+            "by; hold one out with data.validation=0.1"
+        )
+    if config.model.weights:
+        load_first_weights(build_model(config, federation.task), config)
+
+
+class BestRound:
+    """The round with the best validation score so far, and its model. The first wins a tie.
+
+    A round that is tested only because it is the last is never noted here, since a longer run
+    would not have tested it.
+    """
+
+    def __init__(self, score: Score) -> None:
+        self._score = score
+        self.row: Row | None = None
+        self.weights: Tensors | None = None
+        self.tests_since = 0
+
+    def is_beaten_by(self, row: Row) -> bool:
+        column, sign = self._score.validation_column, self._score.sign
+        value, best = row.get(column), self.row[column] if self.row else None
+        return value is not None and (best is None or sign * value > sign * best)
+
+    def note(self, row: Row) -> bool:
+        """Take note of a tested round, and return whether it is the new best."""
+        if is_better := self.is_beaten_by(row):
+            self.row, self.weights = row, None
+        self.tests_since = 0 if is_better else self.tests_since + 1
+        return is_better
+
+
 class Training:
     """The server's side of a run. Flower's `Strategy.start` can neither resume nor fail."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, is_new: bool = True) -> None:
+        """Only a run that `is_new` reads model.weights. Another is given its state afterwards."""
         self.engine, self.config = engine, engine.job.config
         self.task = engine.job.federation.task
         self.roster, self.links = engine.roster(), Links(self.config)
@@ -32,6 +78,9 @@ class Training:
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.model_fingerprint = model_fingerprint(model)
         self.code_fingerprints = code_fingerprints(self.config.own_names, self.config.objects)
+        if is_new and self.config.model.weights:
+            load_first_weights(model, self.config)
+            self.code_fingerprints = fingerprints(self.config)
         strategy = import_object(self.config.row.strategy)
         self.strategy: FederatedStrategy = strategy(self.config, self.task, model, self.roster)
         self.strategy.spill_to(engine.job.scratch)
@@ -43,6 +92,7 @@ class Training:
         self._began = time.perf_counter()
 
         self.tester = tester = Tester(engine, list(self.strategy.models()))
+        self._best = BestRound(tester.score)
         self._groups = dict(enumerate(self.links.groups, 1)) if len(self.links.groups) > 1 else {}
         self.columns = [
             "round",
@@ -56,7 +106,20 @@ class Training:
 
     @property
     def finished(self) -> bool:
-        return len(self.rows) >= self.config.train.rounds
+        train = self.config.train
+        return len(self.rows) >= train.rounds or 0 < train.patience <= self._best.tests_since
+
+    @property
+    def best_row(self) -> Row | None:
+        """The round with the best validation score. Without a validation split there is none."""
+        return self.rows[-1] if self._best.is_beaten_by(self.rows[-1]) else self._best.row
+
+    def model_files(self) -> dict[str, Tensors]:
+        """Return the models to save, by the names of their files."""
+        models = self.strategy.models()
+        files = {name: models[suffix] for suffix, name in file_names(models).items()}
+        best = models[""] if self.best_row is self.rows[-1] else self._best.weights
+        return files if best is None else files | {BEST: best}
 
     def run_round(self) -> Row:
         round_, began = len(self.rows) + 1, time.perf_counter()
@@ -76,8 +139,15 @@ class Training:
 
         self.last_round_seconds = time.perf_counter() - began
         self.traffic.add_round(meter.traffic)
-        self.rows.append({column: values.get(column) for column in self.columns})
+        if self._add_row(values):
+            self._best.weights = copy_of(self.strategy.models()[""])
         return self.rows[-1]
+
+    def _add_row(self, cells: Mapping[str, Any]) -> bool:
+        """Return whether it is the new best round."""
+        self.rows.append({column: cells.get(column) for column in self.columns})
+        is_due = len(self.rows) % self.config.train.evaluate_every == 0
+        return is_due and self._best.note(self.rows[-1])
 
     def test_last_round(self) -> None:
         """Test the model, if the run is to end with a round that passed without a test."""
@@ -91,18 +161,20 @@ class Training:
         return {
             "rows": self.rows,
             "traffic": self.traffic.state_dict(),
+            "best": self._best.weights,
             "strategy": self.strategy.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        tester, self.rows = self.tester, []
+        tester, self.rows, self._best = self.tester, [], BestRound(self.tester.score)
         untested = dict.fromkeys(
             [*tester.main_columns, *tester.further_columns, *tester.client_columns]
         )
         for round_, row in enumerate(state["rows"], 1):
             # It may have been tested only as the last round, before the run was extended.
-            cells = row if self.config.train.tests(round_) else {**row, **untested}
-            self.rows.append({column: cells.get(column) for column in self.columns})
+            self._add_row(row if self.config.train.tests(round_) else {**row, **untested})
         self.traffic.load_state_dict(state["traffic"])
         self.strategy.load_state_dict(state["strategy"])
+        is_last = self._best.row is self.rows[-1]
+        self._best.weights = copy_of(self.strategy.models()[""]) if is_last else state.get("best")
         self._began = time.perf_counter() - self._so_far("wall_seconds")

@@ -108,10 +108,10 @@ def show_progress() -> Iterator[Observer]:
 
 def print_result(result: Result) -> None:
     summary, score = result.summary, Score.of(result.summary)
-    best = score.text(summary[f"best_{score.name}"])
-    lines = {
-        score.name: f"{score.text(result.score)} (best {best}, in round {summary['best_round']})"
-    }
+    lines = {score.name: score.text(result.score)}
+    if score.validation_column in result.metrics[0] and summary["best_round"]:
+        best = score.text(summary[f"best_{score.name}"])
+        lines["best"] = f"{best}, in round {summary['best_round']}, chosen on the validation set"
     lines |= {n: Score(n).text(summary[n]) for n in METRICS if n in summary and n != score.name}
     if (worst := summary.get(f"worst_{score.name}")) is not None:
         lines["worst"] = f"{score.text(worst)}, on one client's own test set"
@@ -129,6 +129,8 @@ def print_result(result: Result) -> None:
             f"{summary['nominal_reduction']:g}× nominal and {summary['measured_reduction']:.1f}× "
             "measured, for the slowest group"
         )
+    if summary["rounds"] < summary["config"]["train"]["rounds"]:
+        lines["rounds"] = f"{summary['rounds']}, ended by train.patience"
     lines["time"] = (
         f"{summary['wall_seconds']:,.1f} s of training, "
         f"{summary['simulated_seconds']:,.1f} s on the simulated links"

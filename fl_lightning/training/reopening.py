@@ -7,26 +7,36 @@ from typing import Any
 from fl_lightning.errors import InputError
 from fl_lightning.plugins.references import name_key
 from fl_lightning.runs.checkpoint_files import newest_checkpoint
-from fl_lightning.runs.deciding_settings import deciding_settings
-from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.folder import ENDS, RunFolder, deciding_settings
+from fl_lightning.runs.migrate import former_values
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.entries import flatten
+from fl_lightning.settings.files import read_toml
 from fl_lightning.settings.pipeline import PARTS
 from fl_lightning.settings.reader import read_config
-from fl_lightning.training.integrity import trusted_summary
+from fl_lightning.training.restoration import trusted_summary
 
 
 def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend: bool) -> Config:
     """Read a run's config with overrides, refusing any change that would make it another run.
 
-    With `may_extend`, train.rounds may be any number from the rounds already done upwards.
+    With `may_extend`, train.rounds may be any number from the rounds already done upwards, and
+    train.patience may grow.
     """
     # The summary has the settings that were trained with, even if config.toml was edited since.
-    config, summary = read_config(folder.config_path, overrides), trusted_summary(folder)
+    path, summary = folder.config_path, trusted_summary(folder)
+    former = former_values(read_toml(path))
+    config = read_config(path, overrides, defaults=former)
     own = {key: value for key, value in overrides.items() if key.endswith((".name", ".codec"))}
-    stored = summary.get("config") or read_config(folder.config_path, own).to_dict()
+    stored = summary.get("config") or read_config(path, own, defaults=former).to_dict()
     require_same_settings(stored, config, may_extend=may_extend)
 
+    patience = deciding_settings(stored)["train.patience"]
+    if config.train.patience and not 0 < patience <= config.train.patience:
+        raise InputError(
+            f"train.patience = {config.train.patience}: the run has {patience}, and might have "
+            "ended before now; it can only be raised, or turned off with 0"
+        )
     before, after = stored["train"]["rounds"], config.train.rounds
     if after != before and config.train.schedule != "constant":
         raise InputError(f"train.rounds = {after}: train.schedule is laid out for {before} rounds")
@@ -51,9 +61,13 @@ def require_same_settings(stored: Mapping[str, Any], config: Config, *, may_exte
     # A user's method may have gained a setting. A whole new table makes it another run.
     tables = {key: None for key in map(name_key, PARTS) if key in now}
     for key, before in (tables | then).items():
-        if now.get(key) == before or (may_extend and key == "train.rounds"):
+        if now.get(key) == before or (may_extend and key in ENDS):
             continue
-        also = ", train.round_timeout, train.min_replies and train.rounds" if may_extend else ""
+        also = (
+            ", train.round_timeout, train.min_replies, train.patience and train.rounds"
+            if may_extend
+            else ""
+        )
         given, had = flatten(config.to_dict()).get(key), flatten(stored).get(key, before)
         raise InputError(
             f"{key} = {json.dumps(given)}: the run has {json.dumps(had)}, and only "

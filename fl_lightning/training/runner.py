@@ -19,8 +19,8 @@ from fl_lightning.models.probing import federation_for
 from fl_lightning.plugins.references import short_name
 from fl_lightning.runs.files import as_csv
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.layout import RECORD, resume_command
-from fl_lightning.runs.model_file import file_names, write_models
+from fl_lightning.runs.layout import BEST, RECORD, checkpoint_paths, resume_command
+from fl_lightning.runs.model_file import encode_models
 from fl_lightning.runs.observer import Observer
 from fl_lightning.runs.record import write_record
 from fl_lightning.runs.result import Result
@@ -29,7 +29,7 @@ from fl_lightning.training.checkpoints import Checkpoints
 from fl_lightning.training.client_table import client_table
 from fl_lightning.training.footprint import require_room
 from fl_lightning.training.loggers import Loggers
-from fl_lightning.training.loop import Training
+from fl_lightning.training.loop import Training, require_startable
 from fl_lightning.training.signals import sigterm_as_interrupt
 from fl_lightning.training.summary import inexact_changes, summarise
 
@@ -81,6 +81,8 @@ def _prepared(
     observer.preparing(f"reading {short_name(config.data.name)}")
     federation = federation_for(config, may_lack_train=is_deployed)
     inspect_model(config, federation)
+    if folder.is_new:
+        require_startable(config, federation)
     if is_deployed:
         stack.enter_context(folder.created(config))
         return stack.enter_context(opener(Job(config, federation))), Checkpoints(folder, 0)
@@ -111,18 +113,23 @@ class _Run:
         engine.time_limit = engine.job.config.train.time_limit(0)
         if obstacle := engine.job.batching.obstacle:
             log.warning("the clients train one at a time, because %s", obstacle)
-        self.training = Training(engine)
-        folder.require_same_model(self.training.model_fingerprint)
-        checkpoints.restore(self.training)
+        self.training = self._restored()
         before = folder.read_summary()
         if before.get("status") == "finished" and not self.training.rows:
             raise InputError(f"{folder.path} has no checkpoint left to extend the run from")
-        changes = inexact_changes(before, summarise(self.training, "running"))
-        if changes := [*changes, *self.training.strategy.inexact_changes]:
+        if changes := inexact_changes(before, summarise(self.training, "running")):
             log.warning("the result will no longer be exact: %s", "; ".join(changes))
         # A run that went on with edited code is not that code's run.
         self._first_code = {key: before[key] for key in ["code_fingerprints"] if key in before}
         self._furthest, self._deaths, self._slowest = len(self.training.rows), 0, 0.0
+
+    def _restored(self) -> Training:
+        """Return the server as it was at the last sound checkpoint, or else at the start."""
+        is_new = not checkpoint_paths(self.folder.path)
+        training = Training(self.engine, is_new=is_new)
+        self.folder.require_same_model(training.model_fingerprint)
+        self.checkpoints.restore(training)
+        return training if is_new or training.rows else Training(self.engine)
 
     def finish(self) -> Result:
         config = self.training.config
@@ -168,8 +175,7 @@ class _Run:
             try:
                 if self._deaths:
                     self.engine.take(self.engine.job)
-                    self.training = Training(self.engine)
-                    self.checkpoints.restore(self.training)
+                    self.training = self._restored()
                 return self._train()
             except WorkerLostError as error:
                 self._deaths += 1
@@ -207,11 +213,14 @@ class _Run:
         (self.folder.path / RECORD).unlink(missing_ok=True)
         self.folder.write_summary(summary)
         if status == "finished":
-            models = file_names(self.training.strategy.models()).values()
+            models = self.training.model_files()
             write_record(self.folder.path, summary, self.training.rows, models)
         if status != "running":
             self.loggers.end(status)
 
     def _write_models(self) -> None:
-        training = self.training
-        write_models(self.folder, training.config, training.task, training.strategy.models())
+        files = self.training.model_files()
+        for name, content in encode_models(self.training.config, self.training.task, files):
+            self.folder.write(name, content)
+        if BEST not in files:  # it would be that of a shorter run
+            (self.folder.path / BEST).unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """The content of summary.json."""
 
-import math
 import platform
 from importlib import metadata
 from typing import Any
@@ -56,9 +55,9 @@ def inexact_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [
         *(f"{name} was {old[name]} and is {new[name]}" for name in new if old[name] != new[name]),
         *(
-            f"the code of {k} has changed"
+            f"{k} has changed" if k == "model.weights" else f"the code of {k} has changed"
             for k, v in code
-            if after["code_fingerprints"].get(k) != v
+            if after["code_fingerprints"].get(k, v) != v
         ),
     ]
 
@@ -68,13 +67,12 @@ def _scores(training: Training) -> dict[str, Any]:
     tested = [row for row in training.rows if row[score.name] is not None]
     if not tested:
         return {}
-    judge = next(c for c in (f"validation_{score.name}", score.name) if c in training.columns)
-    best = max(tested, key=lambda row: -math.inf if (x := row[judge]) is None else score.sign * x)
+    best = training.best_row or {}
     last = [name for name in tester.main_columns if name != "loss" or name == score.name]
     return {
         **{name: tested[-1][name] for name in [*last, *tester.client_columns[:1]]},
-        f"best_{score.name}": best[score.name],
-        "best_round": best["round"],
+        f"best_{score.name}": best.get(score.name),
+        "best_round": best.get("round"),
     }
 
 

@@ -21,9 +21,13 @@ def test_it_reproduces_the_last_round(cli):
     ("file", "edit", "cause"),
     [
         ("config.toml", None, "a is not a run folder"),
-        ("model.safetensors", None, "cannot read a/model.safetensors"),
-        ("model.safetensors", lambda data: data[:-9], "cannot read a/model.safetensors"),
-        ("summary.json", lambda data: data.replace(b"finished", b"failed"), "status is failed"),
+        ("model.safetensors", None, "a/model.safetensors is damaged"),
+        ("model.safetensors", lambda data: data[:-9], "a/model.safetensors is damaged"),
+        (
+            "summary.json",
+            lambda data: data.replace(b"finished", b"failed"),
+            "summary.json has changed",
+        ),
         ("summary.json", lambda data: data.replace(b'"format": 1', b'"format": 9'), "format 9"),
         ("config.toml", lambda data: data.replace(b"seed = 0", b"seed = 1"), "the run has 0"),
         ("model.safetensors", lambda data: data.replace(b"block1", b"blockA"), "not the model"),
@@ -50,9 +54,8 @@ def test_a_model_that_ends_in_zeros_is_refused(cli, age, job):
     assert not (folder / "measures.json").exists()
 
 
-@pytest.mark.parametrize("age", AGES[:2])
-def test_a_model_of_another_width_is_refused(cli, age):
-    shutil.copy(stored_run(age, "split") / "model.safetensors", "a/model_width_1.safetensors")
+def test_a_model_of_another_width_is_refused(cli):
+    shutil.copy(stored_run(job="split") / "model.safetensors", "a/model_width_1.safetensors")
     assert "a/model_width_1.safetensors is damaged" in cli("evaluate", "a")[2]
 
 

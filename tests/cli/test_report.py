@@ -8,6 +8,7 @@ import pytest
 
 from fl_lightning.reports.class_plot import class_counts
 from fl_lightning.reports.runs import find_runs
+from fl_lightning.runs.folder import RunFolder
 from tests.jobs import REPOSITORY, small_run
 from tests.reports.made_up import label, made_up
 from tests.runs.stored import change, stored_run, zeroed
@@ -83,17 +84,18 @@ def test_runs_of_the_first_format_are_reported(cli):
 
 def test_a_run_in_which_no_client_replied_has_no_saving(cli):
     job = {"method.name": "thrift", "network.dropout": 1, "train.rounds": 1}
-    folder = small_run(job, out="a").folder
-    (folder / "record.json").unlink()
-    change(folder / "summary.json", lambda data: data.replace(b'"saving": null', b'"saving": 192'))
-    assert "saving     none, since no client ever replied" in cli("resume", "a")[1]
+    folder = RunFolder(small_run(job, out="a").folder)
+    (folder.path / "record.json").unlink()
+    summary = folder.read_summary() | {"saving": 192}  # as the first release wrote it
+    folder.write_summary({key: summary[key] for key in summary if not key.startswith("score")})
     assert cli("report", "a")[0] == 0
     assert read_csv("a/report/table.csv")[0]["Saving (×)"] == ""
+    assert "saving     none, since no client ever replied" in cli("resume", "a")[1]
 
 
 def test_measures_of_a_damaged_model_are_neither_shown_nor_taken(cli, monkeypatch):
     monkeypatch.setattr("fl_lightning.reports.writing.plots", lambda _: [])
-    folder = stored_run("released")
+    folder = stored_run("without a record")
     change(folder / "model.safetensors", zeroed)
     measures = {"format": 1, "rounds": 4, "measures": {"loss": 9, "lipschitz": 7}}
     (folder / "measures.json").write_text(json.dumps(measures))
@@ -106,7 +108,10 @@ def test_measures_of_a_damaged_model_are_neither_shown_nor_taken(cli, monkeypatc
     ("text", "is_whole"),
     [
         ("client,group,examples,cat,dog\n0,1,3,1,2\n1,1,1007,1003,4\n", True),
-        ("dog;notes;cat;examples;client\r\n4;big;1.003;1.007;1\r\n\r\n2;;1;3;0\r\n", True),
+        ("client;group;examples;cat;dog\r\n1;1;1007;1003;4\r\n\r\n0;1;3;1;2\r\n", True),
+        ("client,group,examples,name,cat,dog\n0,1,3,north,1,2\n1,1,1007,south,1003,4\n", True),
+        ("client,group,examples,dog,cat\n0,1,3,2,1\n1,1,1007,4,1003\n", False),
+        ("client;group;examples;cat;dog\n0;1;3;1;2\n1;1;1.007;1.003;4\n", False),
         ("client,group,examples,cat,dog\n0,1,3,1003,2\n1,1,1007,1,4\n", False),
         ("client,group,examples,cat,dog\n1,1,1007,1003,4\n", False),
         ("client,group,examples,cat\n0,1,3,1\n1,1,1007,1003\n", False),
@@ -116,7 +121,7 @@ def test_clients_are_plotted_right_or_not_at_all(text, is_whole, caplog):
     folder = made_up("a", [0.5], {"data.clients": 2})
     task = b'{"task": {"classes": ["cat", "dog"]},'
     change(folder / "summary.json", lambda data: task + data[1:])
-    (folder / "clients.csv").write_bytes(text.encode("utf-16"))
+    (folder / "clients.csv").write_bytes(text.encode("utf-8-sig"))
     found = class_counts(find_runs([folder])[0][0])
     if is_whole:
         assert (found[0], found[1].tolist()) == (["cat", "dog"], [[1, 2], [1003, 4]])

@@ -47,8 +47,9 @@ def test_a_score_whose_name_does_not_tell_its_direction_is_asked_about():
     job = {"task.score": "spread", "model.name": Autoencoder, "data.name": UNLABELLED}
     with pytest.raises(fl_lightning.InputError, match=r"task\.mode=min or max"):
         run(job)
-    result = run(job | {"task.mode": "max"})
-    assert result.summary["best_round"] == max(result.metrics, key=lambda r: r["spread"])["round"]
+    result = run(job | {"task.mode": "max", "data.validation": 0.2})
+    best = max(result.metrics, key=lambda row: row["validation_spread"])
+    assert result.summary["best_round"] == best["round"]
 
 
 class Watched(Autoencoder):

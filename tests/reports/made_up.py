@@ -7,8 +7,11 @@ from fl_lightning.runs.folder import RunFolder
 from fl_lightning.settings.reader import read_config
 
 
-def made_up(name, accuracies, settings=None, status="finished", down=900):
-    """Each round sends 100 bytes up and so many `down`, and takes 2 seconds."""
+def made_up(name, accuracies, settings=None, status="finished", down=900, **columns):
+    """Each round sends 100 bytes up and so many `down`, and takes 2 seconds.
+
+    Further `columns` have a value for each round.
+    """
     rounds = len(accuracies)
     config = read_config("digits", {"train.rounds": rounds} | (settings or {}))
     folder = RunFolder(Path("runs", name))
@@ -17,6 +20,7 @@ def made_up(name, accuracies, settings=None, status="finished", down=900):
     rows = [
         {"round": n, "accuracy": a, "uplink_bytes": 100, "downlink_bytes": down}
         | {"simulated_seconds": 2 * n}
+        | {column: values[n - 1] for column, values in columns.items()}
         for n, a in enumerate(accuracies, 1)
     ]
     folder.write_metrics(list(rows[0]), rows)

@@ -31,7 +31,6 @@ def test_each_measure_by_hand():
         "method.name": ["fedbif"],
         "Seeds": ["3"],
         "Accuracy": ["60.0 ± 10.0"],
-        "Best": ["66.7 ± 5.8"],
         "At 2.5 kB": ["40.0 ± 20.0"],
         "Up": ["400 B"],
         "Down": ["3.60 kB"],
@@ -44,6 +43,13 @@ def test_each_measure_by_hand():
     assert table(target=0.7)["Time to 70%"] == ["7.00 ± 1.41 s (2 of 3)"]
     assert table(target=0.9)["Bytes to 90%"] == ["not reached"]
     assert table(budget=999)["At 999 B"] == ["over budget"]
+
+
+def test_a_score_that_the_test_set_picked_is_shown_only_when_asked_for_and_says_so():
+    made_up("a", [0.2, 0.7, 0.5])
+    made_up("b", [0.3, 0.6, 0.4], {"data.validation": 0.1}, validation_accuracy=[0.1, 0.9, 0.2])
+    assert table()["Best by validation"] == ["no validation", "60.0"]
+    assert table(measure="peak")["Peak, picked on the test set"] == ["70.0", "60.0"]
 
 
 def test_a_difference_is_paired_by_seed_and_by_the_other_keys():
@@ -113,6 +119,9 @@ def test_the_frontier_keeps_what_nothing_beats():
         ("target", "1%", 0.01),
         ("budget", "1 MiB", 2**20),
         ("budget", "2e6", 2e6),
+        ("budget", "1.5g", 1.5e9),
+        ("budget", "5Mb", 5e6),
+        ("budget", "20_000", 2e4),
     ],
 )
 def test_figures_are_read_as_people_write_them(name, text, value):
@@ -120,7 +129,17 @@ def test_figures_are_read_as_people_write_them(name, text, value):
 
 
 @pytest.mark.parametrize(
-    "given", [{"target": "101"}, {"budget": "-1"}, {"last": "0"}, {"measure": "at-budget"}], ids=str
+    "given",
+    [
+        {"target": "101"},
+        {"budget": "-1"},
+        {"budget": "1,5MB"},
+        {"budget": "1e999"},
+        {"target": "nan"},
+        {"last": "0"},
+        {"measure": "at-budget"},
+    ],
+    ids=str,
 )
 def test_a_senseless_option_is_named(given):
     with pytest.raises(InputError, match=f"^--{next(iter(given))} "):

@@ -1,4 +1,4 @@
-"""Finished runs for tests to damage, as this release stores them and as earlier ones did."""
+"""Finished runs for tests to damage, with their record and without."""
 
 import functools
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.jobs import small_run
 
-AGES = ("new", "released", "released without checkpoints")
+AGES = ("new", "without a record", "without a record or checkpoints")
 JOBS = {
     "whole": {"method.name": "fedavg", "train.rounds": 4, "network.dropout": 0.3},
     "split": {"method.name": "heterosfl", "method.channels": [1, 4], "train.rounds": 2},
@@ -26,11 +26,11 @@ def original(job="whole"):
 
 
 def stored_run(age="new", job="whole"):
-    """Copy the job's folder to `a`. Release 0.2.0 wrote the same files, except for the record."""
+    """Copy the job's folder to `a`."""
     folder = Path(shutil.copytree(original(job).folder, "a"))
     if age != "new":
         (folder / "record.json").unlink()
-    if age == "released without checkpoints":
+    if age == AGES[2]:
         shutil.rmtree(folder / "checkpoint")
     return folder
 

@@ -82,10 +82,11 @@ def test_every_method_learns_every_task(method):
 
 
 def test_the_best_round_follows_a_score_that_is_better_when_lower():
-    result = run(settings_of("regression") | {"task.score": "mae", "train.rounds": 3})
-    errors = [row["mae"] for row in result.metrics]
+    job = {"task.score": "mae", "train.rounds": 3, "data.validation": 0.2}
+    result = run(settings_of("regression") | job)
+    errors = [row["validation_mae"] for row in result.metrics]
     assert errors[2] < errors[1] < errors[0]
-    assert (result.summary["best_round"], result.score) == (3, errors[2])
+    assert (result.summary["best_round"], result.score) == (3, result.metrics[2]["mae"])
 
 
 def test_each_client_with_a_test_set_gets_its_score_and_the_worst_is_given():

@@ -33,13 +33,6 @@ def test_the_folder_holds_the_run_and_its_config_repeats_it(tmp_path):
     assert outcome("a") == outcome("b")
 
 
-def test_the_best_round_is_chosen_on_validation_data():
-    result = small_run({"data.validation": 0.03, "train.rounds": 8})
-    chosen = max(result.metrics, key=lambda row: row["validation_accuracy"])
-    assert result.summary["best_accuracy"] == chosen["accuracy"]
-    assert chosen["accuracy"] < max(row["accuracy"] for row in result.metrics)
-
-
 def test_untested_rounds_have_empty_cells_and_the_last_is_tested():
     small_run({"train.evaluate_every": 2, "train.rounds": 5}, out="a")
     assert [row["round"] for row in read_metrics("a") if row["accuracy"]] == ["2", "4", "5"]

@@ -1,0 +1,165 @@
+"""Choosing a model on validation data, and starting a run from one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import fl_lightning
+from fl_lightning import InputError
+from fl_lightning.models.tensors import copy_of
+from fl_lightning.settings.methods import METHODS
+from fl_lightning.sweeps.file import read_sweep
+from fl_lightning.sweeps.folders import State, state_of
+from fl_lightning.sweeps.plan import plan
+from tests.jobs import SMALL, outcome, small_run
+from tests.runs.stored import change, contents, original, stored_run, zeroed
+
+# Three validation examples, so that the best round comes early and stays.
+JOB = {"method.name": "fedavg", "data.validation": 0.03, "train.rounds": 8}
+
+
+def best_of(folder):
+    return Path(folder, "best.safetensors").read_bytes()
+
+
+def test_the_best_model_is_that_of_a_run_that_ends_at_the_best_round(cli):
+    result = small_run(JOB, out="a")
+    chosen = max(result.metrics, key=lambda row: row["validation_accuracy"])
+    assert result.summary["best_round"] == chosen["round"] < 8
+    assert result.summary["best_accuracy"] == chosen["accuracy"]
+    assert chosen["accuracy"] < max(row["accuracy"] for row in result.metrics)
+    small_run(JOB | {"train.rounds": chosen["round"]}, out="short")
+    assert best_of("a") == Path("short/model.safetensors").read_bytes()
+    assert f"in round {chosen['round']}, chosen on the validation set" in cli("resume", "a")[1]
+
+    change(Path("a/best.safetensors"), zeroed)
+    assert "best.safetensors is damaged" in cli("export", "a", "--best", "--out", "out")[2]
+    fl_lightning.resume("a")
+    assert best_of("a") == best_of("short")
+    assert cli("export", "a", "--best", "--out", "out")[0] == 0
+    torch.testing.assert_close(
+        load_file("out/model.safetensors"), load_file("short/model.safetensors")
+    )
+
+
+def test_an_extended_run_keeps_the_best_model_of_one_that_never_stopped():
+    # The loss falls, so each test is the best yet. The longer run has none in round 3.
+    job = JOB | {"task.score": "loss", "data.validation": 0.3, "train.evaluate_every": 2}
+    assert small_run(job | {"train.rounds": 3}, out="a").summary["best_round"] == 3
+    assert fl_lightning.resume("a", {"train.rounds": 4}).summary["best_round"] == 4
+    small_run(job | {"train.rounds": 4}, out="b")
+    assert (best_of("a"), outcome("a")) == (best_of("b"), outcome("b"))
+
+
+def test_without_validation_data_there_is_no_best(cli):
+    summary = original().summary
+    assert (summary["best_accuracy"], summary["best_round"]) == (None, None)
+    assert "best" not in cli("resume", stored_run())[1]
+    assert "kept no best model" in cli("export", "a", "--best", "--out", "out")[2]
+    with pytest.raises(InputError, match=r"train\.patience = 2: .* data\.validation"):
+        small_run({"train.patience": 2}, out="b")
+    assert not Path("b").exists()
+
+
+def test_patience_finishes_a_run_and_more_of_it_lets_the_run_go_on(cli):
+    # Nothing is learnt, so the first test stays the best.
+    job = JOB | {"network.dropout": 1, "train.evaluate_every": 2, "train.patience": 2}
+    result = small_run(job | {"train.rounds": 20}, out="a")
+    assert (result.summary["status"], result.summary["best_round"]) == ("finished", 2)
+    assert len(result.metrics) == 6
+    before = contents()
+    assert "6, ended by train.patience" in cli("resume", "a")[1]
+    assert contents() == before
+    assert cli("evaluate", "a")[0] == 0
+
+    for name in ("record.json", "summary.json", "best.safetensors"):
+        Path("a", name).unlink()
+    assert fl_lightning.resume("a").metrics == result.metrics
+    assert best_of("a") == before["best.safetensors"]
+    with pytest.raises(InputError, match="can only be raised"):
+        fl_lightning.resume("a", {"train.patience": 1})
+    assert len(fl_lightning.resume("a", {"train.patience": 3}).metrics) == 8
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    job = {"method.name": "fedavg", "train.rounds": 3, "train.local_epochs": 15}
+    return small_run(job | {"train.batch_size": 8}, out=tmp_path_factory.mktemp("first") / "run")
+
+
+# A bottleneck has tensors that no whole model has.
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"idbl", "hetbl", "heterosfl"}))
+def test_every_methods_clients_start_from_the_given_weights(method, trained):
+    job = {"method.name": method, "train.rounds": 1, "train.lr": 1e-6, "seed": 0}
+    loaded = small_run(job | {"model.weights": trained.folder})
+    assert loaded.metrics[0]["train_loss"] < 0.6 * 2.3  # chance is ln(10)
+    assert loaded.accuracy > trained.accuracy - 0.25 > 0.3
+
+
+def test_a_run_needs_its_first_weights_only_until_its_first_checkpoint(trained, cli, caplog):
+    job = {"method.name": "thrift", "model.weights": "first.safetensors"}
+    shutil.copy(trained.folder / "model.safetensors", "first.safetensors")
+    small_run(job | {"train.rounds": 2}, out="whole")
+    for name in "ab":
+        small_run(job | {"train.rounds": 1}, out=name)
+    change(Path("b/checkpoint/round-0000001.zip"), zeroed)
+    for name in ("record.json", "summary.json", "model.safetensors"):
+        Path("b", name).unlink()
+    fl_lightning.resume("b", {"train.rounds": 2})
+    Path("first.safetensors").unlink()
+    fl_lightning.resume("a", {"train.rounds": 2})
+    assert outcome("a") == outcome("b") == outcome("whole")
+    assert "no longer be exact" not in caplog.text
+    assert cli("evaluate", "a")[0] == 0
+
+
+def test_a_sweep_notices_other_weights_under_the_same_name(trained):
+    shutil.copy(trained.folder / "model.safetensors", "first.safetensors")
+    Path("mine.toml").write_text('base = "digits"\n[grid]\nseed = [0]')
+    job = {"model.weights": "first.safetensors", "train.rounds": 1}
+    folder = small_run(job).folder
+    assert state_of(folder, *plan(read_sweep("mine.toml"), SMALL | job)) == State.FINISHED
+    shutil.copy(folder / "model.safetensors", "first.safetensors")
+    assert state_of(folder, *plan(read_sweep("mine.toml"), SMALL | job)) == State.CHANGED
+
+
+def partly_frozen():
+    layers = nn.Linear(64, 4).requires_grad_(False), nn.Linear(4, 10)
+    nn.init.ones_(layers[0].weight), nn.init.zeros_(layers[0].bias)
+    return nn.Sequential(nn.Flatten(), *layers)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"2.bias": None}, "it lacks 2.bias"),
+        ({"2.bias": torch.zeros(3)}, r"2.bias has shape \(3,\), but the model's has \(10,\)"),
+        ({"2.bias": torch.full([10], torch.nan)}, "2.bias holds NaN"),
+        ({"3.bias": torch.zeros(3)}, "the model has no tensor 3.bias"),
+        ({"1.bias": torch.ones(4)}, "1.bias is frozen, and differs"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused_before_anything_is_written(changes, cause):
+    state = copy_of(partly_frozen().state_dict()) | changes
+    save_file({name: value for name, value in state.items() if value is not None}, "w.safetensors")
+    with pytest.raises(InputError, match=f"^model.weights = .*: {cause}"):
+        small_run({"model.name": partly_frozen, "model.weights": "w.safetensors"}, out="a")
+    assert not Path("a").exists()
+
+
+def test_what_holds_no_sound_weights_is_refused():
+    change(stored_run() / "model.safetensors", zeroed)
+    torch.save({}, "model.pt")
+    for path, cause in {
+        "nowhere": "no such file",
+        ".": "not a run folder",
+        "model.pt": "not a readable safetensors file",
+        "a": "is damaged",
+        "a/model.safetensors": "is damaged",
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            small_run({"model.weights": path})
