@@ -1,8 +1,10 @@
 """`fl-lightning run --dry-run`. All it prints is a valid config: the report is in comments."""
 
+from fl_lightning.data.federation import Federation
 from fl_lightning.models.inspection import inspect_model
 from fl_lightning.models.probing import federation_for
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.fields import shortened
 from fl_lightning.training.client_table import client_table
 
 
@@ -18,9 +20,28 @@ def print_job(config: Config) -> None:
         f"# {len(federation.train):,} training, {held_out} examples of "
         f"{'×'.join(map(str, shape)) or 'several tensors'}, {labels}\n#"
     )
+    for notes in (federation.file_notes, _column_notes(federation)):
+        lines = [[" ".join(text.split()) for text in line] for line in notes.items()]
+        width = max((len(name) for name, _ in lines), default=0)
+        if lines:
+            print(*(f"# {name:{width}}  {note}" for name, note in lines), "#", sep="\n")
     table = [
         [" ".join(str(cell).split()) for cell in line] for line in client_table(config, federation)
     ]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print("#", *(cell.rjust(width + 1) for cell, width in zip(row, widths, strict=True)))
+
+
+def _column_notes(federation: Federation) -> dict[str, str]:
+    notes = dict(federation.column_notes)
+    for column in federation.task.columns:
+        if "mean" in column:
+            gaps = ", with gaps" if column["has_gaps"] else ""
+            note = f"numbers of mean {column['mean']:.6g} and deviation {column['std']:.6g}{gaps}"
+        elif names := column.get("categories"):
+            note = f"{len(names):,} categories: {shortened(', '.join(names), 60)}"
+        else:
+            note = f"free text, as {column['words']:,} hashed words"
+        notes[column["name"]] = note
+    return notes

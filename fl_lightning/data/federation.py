@@ -18,6 +18,7 @@ from fl_lightning.data.sources import read_dataset
 from fl_lightning.errors import InputError
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.data import USUAL_GAPS
 from fl_lightning.settings.fields import shortened
 from fl_lightning.tasks.detection import standardised, with_target_scale
 from fl_lightning.tasks.spec import TaskSpec
@@ -68,9 +69,19 @@ class Federation:
 
 
 def load_federation(
-    config: Config, *, may_lack_train: bool = False, keeps_labels: bool = False
+    config: Config,
+    *,
+    may_lack_train: bool = False,
+    keeps_labels: bool = False,
+    recorded: TaskSpec | None = None,
 ) -> Federation:
-    """A server whose nodes have data of their own `may_lack_train`; its test set then stands in."""
+    """A server whose nodes have data of their own `may_lack_train`; its test set then stands in.
+
+    A run that exists has `recorded` how it read its data, and is not asked about that again.
+    """
+    if recorded and config.data.missing == "auto":
+        gaps = config.data.model_copy(update={"missing": USUAL_GAPS})
+        config = config.model_copy(update={"data": gaps})
     settings, spare = config.data, "train" if may_lack_train else None
     if settings.is_own:
         dataset = read_own(config, keeps_labels=keeps_labels)
@@ -79,7 +90,8 @@ def load_federation(
 
         dataset = from_files(config)
     else:
-        dataset = read_dataset(settings, spare, config.task.name)
+        fills_alpha = recorded.fills_alpha if recorded else True
+        dataset = read_dataset(settings, spare, config.task.name, fills_alpha=fills_alpha)
     rows = _subset(config, "train_size", len(dataset.train))
     test_rows = np.sort(_subset(config, "test_size", len(dataset.test)))
     held_out = {"test": dataset.test[test_rows]}
@@ -98,7 +110,7 @@ def load_federation(
         raise InputError(f"data.name = {settings.name}: there are too few examples to test on")
     shares = _partition(config, dataset, rows)
     train = dataset.train[rows[np.concatenate(shares)]]
-    task, encode = _fitted(dataset, train)
+    task, encode = _fitted(dataset, train, recorded)
     return Federation(
         task,
         encode(train),
@@ -112,10 +124,12 @@ def load_federation(
     )
 
 
-def _fitted(dataset: Dataset, train: Examples) -> tuple[TaskSpec, Encoder]:
+def _fitted(
+    dataset: Dataset, train: Examples, recorded: TaskSpec | None
+) -> tuple[TaskSpec, Encoder]:
     """Work out, from the training examples alone, how all are to be scaled."""
     if dataset.fit:
-        return dataset.fit(train)
+        return dataset.fit(train, recorded if recorded and recorded.columns else None)
     if dataset.task:
         return dataset.task, lambda examples: examples
     images = cast(Tensor, train.inputs)

@@ -23,13 +23,16 @@ from typing import Any
 
 import numpy as np
 
-from fl_lightning.data.arrays import Split, assemble
 from fl_lightning.data.examples import Dataset
-from fl_lightning.data.folder import TEST_NAMES, TRAIN_NAMES, find_split, read_folder
+from fl_lightning.data.folder import TRAIN_NAMES, read_folder, subfolders
+from fl_lightning.data.images import assemble
+from fl_lightning.data.partitions import TEST_NAMES
 from fl_lightning.errors import InputError
+from fl_lightning.settings.data import DataSettings
 
 log = logging.getLogger(__name__)
 
+Split = tuple[np.ndarray, np.ndarray]
 _DOWNLOAD_ERRORS = (
     OSError,
     RuntimeError,
@@ -127,12 +130,9 @@ PUBLISHED = {
 def read_published(name: str, root: Path) -> Dataset:
     source = PUBLISHED[name]
     files = _find(source, root, name)
-    if (
-        files is None
-        and root.is_dir()
-        and all(find_split(root, n) for n in (TRAIN_NAMES, TEST_NAMES))
-    ):
-        dataset = read_folder(root)
+    folders = subfolders(root).keys() if root.is_dir() and not files else set[str]()
+    if folders & {*TRAIN_NAMES} and folders & {*TEST_NAMES}:
+        dataset = read_folder(DataSettings(root=root), None)
         if len(dataset.classes) != source.classes:
             raise ValueError(f"it has {len(dataset.classes)} classes; {name} has {source.classes}")
         return dataset
@@ -144,8 +144,12 @@ def read_published(name: str, root: Path) -> Dataset:
             raise
         splits = _fetch_again(source, root, name, list(files.values()), error)
     if (other := _FIRST_LABELS.get(tuple(splits[0][1][:10].tolist()), name)) != name:
-        log.warning("data.name is %s, but the files in %s are those of %s", name, root, other)
-    return assemble(splits[0], splits[1], [str(label) for label in range(source.classes)])
+        raise ValueError(f"its files are those of {other}; give data.name={other} or another root")
+    (x, y), (test_x, test_y) = splits
+    if not np.isin(np.concatenate([y, test_y]), range(source.classes)).all():
+        raise ValueError(f"it has labels outside 0 to {source.classes - 1}")
+    labels = {"train": y.astype(np.int64), "test": test_y.astype(np.int64)}
+    return assemble({"train": x, "test": test_x}, labels, list(map(str, range(source.classes))))
 
 
 def _read_splits(source: PublishedDataset, files: dict[str, Path]) -> list[Split]:

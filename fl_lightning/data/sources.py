@@ -1,31 +1,45 @@
-"""A data set by its settings."""
+"""A data set of images, by its settings."""
 
 import importlib.util
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fl_lightning.data.arrays import as_dataset, assemble
 from fl_lightning.data.examples import Dataset
 from fl_lightning.data.folder import read_folder
+from fl_lightning.data.images import assemble, from_arrays
+from fl_lightning.data.partitions import TEST_NAMES, choose_splits
 from fl_lightning.data.published import read_published
 from fl_lightning.errors import InputError
 from fl_lightning.machine import require_memory
 from fl_lightning.settings.data import DataSettings
 from fl_lightning.settings.fields import match_name
 
-NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
 _DIGITS_FILE = "datasets/data/digits.csv.gz"
 
 
-def read_dataset(settings: DataSettings, spare: str | None = None, task: str = "auto") -> Dataset:
+def read_dataset(
+    settings: DataSettings,
+    spare: str | None = None,
+    task: str = "auto",
+    *,
+    fills_alpha: bool = True,
+) -> Dataset:
     """The `spare` split, "train" or "test", may be missing from an `npz` file or a `folder`."""
     try:
-        dataset = _read(settings, spare, task)
+        match settings.name:
+            case "digits":
+                dataset = _digits()
+            case "npz":
+                dataset = _npz(settings, spare, task)
+            case "folder":
+                dataset = read_folder(settings, spare, fills_alpha=fills_alpha)
+            case _:
+                dataset = read_published(settings.name, settings.root)
         if (name := dataset.labelling.get("name", "classification")) != task != "auto":
             raise InputError(f"task.name = {task}: {settings.name} has one class for each image")
         classes, may_have_one = list(dataset.classes), spare == "test" or name != "classification"
@@ -42,28 +56,14 @@ def read_dataset(settings: DataSettings, spare: str | None = None, task: str = "
         raise InputError(f"data.root = {settings.root}: {error}") from None
 
 
-def _read(settings: DataSettings, spare: str | None, task: str) -> Dataset:
-    match settings.name:
-        case "digits":
-            return _digits()
-        case "npz":
-            return _npz(settings, spare, task)
-        case "folder":
-            side = settings.image_size
-            return read_folder(
-                settings.root, None if side == "auto" else side, spare, settings.window
-            )
-    return read_published(settings.name, settings.root)
-
-
 def _digits() -> Dataset:
     """Return scikit-learn's 1,797 digits, of which every fifth of each class is for testing."""
     pixels, labels = _digits_table()
     images = np.rint(pixels.reshape(-1, 8, 8, 1) * (255 / 16)).astype(np.uint8)
     is_test = np.zeros(len(labels), bool)
     is_test[np.argsort(labels, kind="stable")[::5]] = True
-    train, test = ((images[rows], labels[rows]) for rows in (~is_test, is_test))
-    return assemble(train, test, "0123456789")
+    x, y = ({"train": whole[~is_test], "test": whole[is_test]} for whole in (images, labels))
+    return assemble(x, y, "0123456789")
 
 
 def _digits_table() -> tuple[np.ndarray, np.ndarray]:
@@ -78,21 +78,6 @@ def _digits_table() -> tuple[np.ndarray, np.ndarray]:
     return digits.data, digits.target
 
 
-def _spelling(key: str, keys: Collection[str]) -> str | None:
-    """Find an array by Keras' name for it, by MedMNIST's, or the like."""
-    axis, split = key.split("_")
-    kinds = ("x", "images") if axis == "x" else ("y", "labels")
-    splits = ("train",) if split == "train" else ("test", "val")
-    # A test split without labels gives way to a validation split with them.
-    labelled = [
-        s
-        for s in splits
-        if any(match_name(n, keys) for k in ("y", "labels") for n in (k + s, s + k))
-    ]
-    names = (name for s in labelled or splits for k in kinds for name in (k + s, s + k))
-    return next(filter(None, (match_name(name, keys) for name in names)), None)
-
-
 def _npz(settings: DataSettings, spare: str | None, task: str) -> Dataset:
     path = settings.root
     with path.open("rb") as file:
@@ -102,21 +87,42 @@ def _npz(settings: DataSettings, spare: str | None, task: str) -> Dataset:
         size = sum(member.file_size for member in archive.infolist())
     require_memory(2 * size, f"the arrays in {path}", "save fewer or smaller images, as uint8")
     with np.load(path) as content:
-        spellings = {key: _spelling(key, list(content)) for key in NPZ_KEYS}
-        alone = spare == "test" or (spare == "train" and not spellings["x_train"])
-        keys = [key for key in NPZ_KEYS if not (alone and key.endswith(str(spare)))]
-        arrays = []
-        for key in keys:
-            if (spelling := spellings[key]) is None:
-                raise ValueError(f"it holds {list(content)}, but needs {', '.join(keys)}")
-            try:
-                arrays.append(content[spelling])
-            except ValueError as error:
-                if "pickle" not in str(error):
-                    raise
-                raise ValueError(
-                    f"{spelling} holds Python objects, which are unsafe to load; save it as "
-                    "numbers of one shape, or text with .astype(str)"
-                ) from None
-    dataset = as_dataset((arrays[0], arrays[1]), (arrays[-2], arrays[-1]), task, settings.window)
-    return replace(dataset, train_is_test=alone)
+        keys = {
+            split: _array_names(split, list(content)) for split in ("train", *TEST_NAMES, "dev")
+        }
+        labelled = [split for split, names in keys.items() if all(names)]
+        chosen = {"train": "train"} if "train" in labelled else {}
+        chosen |= {} if spare == "test" else choose_splits(labelled, settings.takes_validation)
+        if alone := bool(spare) and spare not in chosen and bool(chosen):
+            chosen = dict.fromkeys(("train", "test"), next(iter(chosen.values())))
+        if not chosen.keys() >= {"train", "test"}:
+            raise ValueError(
+                f"it holds {list(content)}, but needs x_train, y_train, x_test, y_test"
+            )
+        x, y = ({s: _array(content, keys[n][axis]) for s, n in chosen.items()} for axis in (0, 1))
+        notes = dict.fromkeys(content, "not used")
+    notes |= {
+        key: f"{len(x[s]):,} examples: {s}" for s, name in chosen.items() for key in keys[name]
+    }
+    return replace(from_arrays(x, y, task, settings.window), train_is_test=alone, file_notes=notes)
+
+
+def _array_names(split: str, names: list[str]) -> list[str]:
+    """Find a split's images and labels by Keras' names for them, by MedMNIST's, or the like."""
+    found = (
+        (match_name(name, names) for kind in kinds for name in (kind + split, split + kind))
+        for kinds in (("x", "images"), ("y", "labels"))
+    )
+    return [next(filter(None, matches), "") for matches in found]
+
+
+def _array(content: Mapping[str, np.ndarray], name: str) -> np.ndarray:
+    try:
+        return np.atleast_1d(content[name])
+    except ValueError as error:
+        if "pickle" not in str(error):
+            raise
+        raise ValueError(
+            f"{name} holds Python objects, which are unsafe to load; save it as numbers of one "
+            "shape, or text with .astype(str)"
+        ) from None

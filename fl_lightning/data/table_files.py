@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import logging
 import re
 import warnings
@@ -73,14 +74,9 @@ def read_table(
             frame = pd.read_parquet(io.BytesIO(content))
             frame = frame.reset_index(drop=not all(frame.index.names))
         case "jsonl":
-            exactly: dict[str, Any] = {"dtype": False, "convert_dates": False, "precise_float": 1}
-            try:
-                frame = pd.read_json(io.BytesIO(_as_utf8(content)), lines=True, **exactly)
-            except (ValueError, TypeError) as error:
-                raise ValueError(f"each line must be one JSON object: {error}") from None
+            frame = pd.DataFrame([_json_object(*line) for line in _lines(content).items()])
         case _:
-            lines = map(bytes.decode, _as_utf8(content).splitlines())
-            frame = pd.DataFrame({"text": [line for line in lines if line.strip()]})
+            frame = pd.DataFrame({"text": _lines(content).values()})
     return frame.set_axis(pd.RangeIndex(1, 1 + len(frame)))
 
 
@@ -92,6 +88,18 @@ def _as_utf8(content: bytes) -> bytes:
             "data.name=xlsx or parquet if it is that"
         )
     return str(match).encode()
+
+
+def _lines(content: bytes) -> dict[int, str]:
+    lines = enumerate(map(bytes.decode, _as_utf8(content).splitlines()), 1)
+    return {number: line for number, line in lines if line.strip()}
+
+
+def _json_object(number: int, line: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(row := json.loads(line), dict):
+            return row
+    raise ValueError(f"line {number} is not one JSON object")
 
 
 def _workbook(content: bytes, wanted: Sequence[str]) -> pd.DataFrame:
@@ -197,10 +205,10 @@ def _headings(readings: dict[str, Lines], wanted: Sequence[str]) -> dict[str, in
                     break
     if not found:
         lines = [line for lines in readings.values() for line in lines[:_TITLE_LINES]]
-        widest = shortened(", ".join(max([*lines, [""]], key=len)), 200)
+        widest: list[str] = max(lines, key=len, default=[])
         raise ValueError(
             f"it has no column {shortened(' or '.join(wanted))}; set data.target to one of "
-            f"{widest}, or add a heading if that is none"
+            f"{shortened(', '.join(widest), 200)}, or add a heading if that is none"
         )
     return found
 

@@ -80,7 +80,7 @@ def from_files(config: Config, *, holds_out: bool = True) -> Dataset:
     test, validation = ([frames[chosen[s]]] if s in chosen else [] for s in ("test", "validation"))
     parts = Parts([train], test, validation=validation)
     dataset = from_frames(parts, config, holds_out=holds_out, source=source)
-    uses = {"train": "training" if test else "training, less a fifth for testing"}
+    uses = {"train": "train" if test else "train, less a fifth for test"}
     uses |= {name: split for split, name in chosen.items()}
     notes = {
         ", ".join(path.name for path in paths): f"{len(frames[name]):,} rows: {uses[name]}"

@@ -15,7 +15,7 @@ from fl_lightning.plugins.loading import describe
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.base import build_task
-from fl_lightning.tasks.spec import NO_TASK
+from fl_lightning.tasks.spec import NO_TASK, TaskSpec
 
 PROBE = Draw(0, "probe")
 
@@ -60,9 +60,11 @@ def require_suitable(output: Tensor, batch: Batch, federation: Federation) -> No
         )
 
 
-def federation_for(config: Config, *, may_lack_train: bool = False) -> Federation:
+def federation_for(
+    config: Config, *, may_lack_train: bool = False, recorded: TaskSpec | None = None
+) -> Federation:
     """Load a job's data, with its labels in the form that its model's output calls for."""
-    federation = load_federation(config, may_lack_train=may_lack_train)
+    federation = load_federation(config, may_lack_train=may_lack_train, recorded=recorded)
     task, is_users = federation.task, config.data.is_own or config.data.is_table
     is_open = task.name in ("classification", NO_TASK) and not task.label_shape
     if not (config.model.is_own and is_users and is_open):
@@ -74,7 +76,7 @@ def federation_for(config: Config, *, may_lack_train: bool = False) -> Federatio
         width = probed_output(model, federation, few_examples(federation)).shape[1:].numel()
     if width == 1 and task.outputs not in (1, 2) and config.task.name == "auto":
         settings = config.task.model_copy(update={"name": "regression"})
-        return load_federation(config.model_copy(update={"task": settings}))
+        return load_federation(config.model_copy(update={"task": settings}), recorded=recorded)
     if has_own_step and config.data.is_own and task.has_classes and width in (None, 1):
         return load_federation(config, keeps_labels=True)
     return federation

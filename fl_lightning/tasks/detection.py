@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fl_lightning.errors import InputError
+from fl_lightning.settings.fields import shortened
 from fl_lightning.tasks.base import IGNORED
 from fl_lightning.tasks.segmentation import VOID
 from fl_lightning.tasks.spec import NO_TASK, TaskSpec
@@ -33,7 +34,8 @@ class LabelSurvey:
     """Whether each is a row that adds up to 1."""
     lowest: float = math.inf
     highest: float = -math.inf
-    highest_in_masks: float = 0
+    pixels: np.ndarray = field(default_factory=lambda: np.zeros(VOID + 1, np.int64))
+    """How many pixels of the masks have each value from 0 to 255."""
     highest_token: int = 0
     alignments: set[str] = field(default_factory=lambda: {"same", "next"})
     """How every label lies to its input's tokens: at the same position, or one further."""
@@ -55,7 +57,8 @@ class LabelSurvey:
         self.is_whole = self.is_whole and bool((values // 1 == values).all())
         self.is_one_hot = self.is_one_hot and len(shape) == 1 and np.allclose(values.sum(1), 1)
         if len(shape) > 1:
-            self.highest_in_masks = max(self.highest_in_masks, (values * (values != VOID)).max())
+            in_range = values[(values >= 0) & (values <= VOID)].astype(np.int64)
+            self.pixels += np.bincount(in_range, minlength=VOID + 1)
         if tokens is None or tokens.shape != labels.shape or len(shape) != 1:
             self.alignments.clear()
             return
@@ -140,15 +143,27 @@ class LabelSurvey:
             )
         if name == "segmentation":
             is_wide = self.highest > VOID or len(shape) == 1
-            count = 1 + int(self.highest if is_wide else self.highest_in_masks)
-            if count == 1 and self.highest == VOID:
-                raise InputError("the masks hold only 0 and 255, which is ignored; divide by 255")
+            count = 1 + int(self.highest) if is_wide else self._mask_classes(len(known))
         elif name == "classification" and not shape:
             count = 1 + int(self.highest)
         else:
             count = shape[0] if shape else 1
         classes = known[:count] if len(known) >= count else map(str, range(count))
         return replace(spec, name=name, label_shape=shape, classes=tuple(classes))
+
+    def _mask_classes(self, named: int) -> int:
+        """Count the classes below 255. Refuse grey levels, whose white would be ignored."""
+        used = np.flatnonzero(self.pixels[:VOID])
+        count, void = 1 + int(used.max(initial=0)), self.pixels[VOID]
+        is_sparse = count > min(16 * len(used), VOID - 16)
+        is_mostly_void = self.pixels[1:VOID].sum() < 0.01 * void
+        if void and (count == 1 or (named < count and (is_sparse or is_mostly_void))):
+            raise InputError(
+                f"the masks look like grey levels, with {shortened(str(used.tolist()), 60)} and "
+                "255, which is ignored; number their classes from 0, as (mask > 127) does for two, "
+                "and mark pixels to leave out as -1"
+            )
+        return count
 
 
 def standardised(targets: Tensor, spec: TaskSpec) -> Tensor:

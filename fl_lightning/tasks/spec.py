@@ -41,6 +41,8 @@ class TaskSpec:
     """How each column of a table becomes inputs."""
     window: tuple[int, ...] = ()
     """The values of 16-bit pixels that became 0 and 256, unless those are 0 and 65,536."""
+    fills_alpha: bool = False
+    """Whether images with an alpha channel were put on a background."""
 
     @classmethod
     def of_tensors(cls, first: Tensor | None, classes: tuple[str, ...]) -> Self:

@@ -63,6 +63,7 @@ def test_labels_in_any_common_form(y):
         ({"x": X[:, :3]}, "channels-first or channels-last"),
         ({"x": X / 127.5 - 1}, "not standardised"),
         ({"x": X / 250}, "runs up to 1.02; clip it to 1"),
+        ({"x": X / 255 * [1, 0.002, 1]}, "8 bits would lose its detail"),
         ({"x": X * np.nan}, "runs from nan"),
         ({"x": X / 255, "x_test": X / 1}, "but x_test from 0 to 255"),
         ({"x_test": X[:, :5]}, "test images"),
@@ -137,7 +138,50 @@ def test_a_broken_image_is_named(root, length):
 def test_medmnists_names_for_the_arrays():
     arrays = {f"{split}_images": X for split in ("train", "val", "test")}
     np.savez("set.npz", **arrays, train_labels=Y[:, None], val_labels=Y * 0, test_labels=Y[:, None])
-    assert_clean(read_dataset(DataSettings(name="npz", root="set.npz")))
+    dataset = read_dataset(DataSettings(name="npz", root="set.npz"))
+    assert_clean(dataset)
+    assert dataset.validation.labels.tolist() == [0] * 12
+    assert read_dataset(DataSettings(name="npz", root="set.npz", validation=0)).validation is None
+
+
+def test_a_third_folder_is_for_validation(root):
+    (root / "Valid/dog").mkdir(parents=True)
+    Image.fromarray(X[5]).save(root / "Valid/dog/0.png")
+    dataset = from_folder(root)
+    assert_clean(dataset)
+    assert np.array_equal(dataset.validation.inputs, X[5:6])
+    assert dataset.validation.labels.tolist() == [1]
+    assert dataset.file_notes["Valid/"] == "1 images: validation"
+
+
+def test_an_image_that_would_be_lost_in_part_or_whole_is_refused(root):
+    pages = [Image.fromarray(image) for image in X]
+    pages[0].save(root / "train/dog/stack.tif", save_all=True, append_images=pages[1:])
+    with pytest.raises(InputError, match=r"stack\.tif is a stack"):
+        from_folder(root)
+    (root / "train/cat/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(InputError, match=r"phone\.HEIC is not a readable image"):
+        from_folder(root)
+
+
+@pytest.mark.parametrize(
+    ("counts", "classes"),
+    [
+        ({0: 700, 1: 200, 2: 50, 255: 50}, 3),
+        ({0: 690, 1: 10, 255: 300}, 2),
+        ({0: 500, 255: 500}, None),
+        ({0: 500, 1: 1, 255: 499}, None),
+        ({0: 400, 128: 300, 255: 300}, None),
+        (dict.fromkeys(range(6, 256), 4), None),
+    ],
+)
+def test_255_in_a_mask_is_left_out_unless_it_is_the_white_of_grey_levels(counts, classes):
+    masks = np.resize(np.repeat(list(counts), list(counts.values())), (12, 25, 40))
+    if classes:
+        assert len(from_npz(y=masks).classes) == classes
+    else:
+        with pytest.raises(InputError, match="look like grey levels"):
+            from_npz(y=masks)
 
 
 def test_a_labelled_val_is_taken_beside_an_unlabelled_test(root):

@@ -116,17 +116,16 @@ def test_a_truncated_file_is_named(tmp_path):
         read_dataset(DataSettings(name="mnist", root=tmp_path))
 
 
-def test_mnists_files_under_fashions_name_get_a_warning(tmp_path, caplog):
+def test_mnists_files_under_fashions_name_are_refused(tmp_path):
     for split in ("train", "t10k"):
         labels = struct.pack(">2I", 2049, 10) + bytes([5, 0, 4, 1, 9, 2, 1, 3, 1, 4])
         (tmp_path / f"{split}-labels-idx1-ubyte").write_bytes(labels)
         (tmp_path / f"{split}-images-idx3-ubyte").write_bytes(
             struct.pack(">4I", 2051, 10, 1, 1) + bytes(10)
         )
-    read_published("mnist", tmp_path)
-    assert not caplog.text
-    read_published("fashion-mnist", tmp_path)
-    assert "are those of mnist" in caplog.text
+    assert len(read_published("mnist", tmp_path).train) == 10
+    with pytest.raises(ValueError, match="are those of mnist"):
+        read_published("fashion-mnist", tmp_path)
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import gzip
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ from sklearn.metrics import mean_absolute_error
 
 import fl_lightning
 from fl_lightning import machine
+from fl_lightning.cli.dry_run import print_job
 from fl_lightning.data.federation import load_federation
 from fl_lightning.models.build import build_model
 from fl_lightning.settings.reader import read_config
@@ -60,8 +63,12 @@ SAVED = {
     "empty-rows": lambda t: t.to_csv(index=False) + ",,,,\n\n,,,,\n",
     "empty-columns": lambda t: t.to_csv(index=False).replace("\n", ",,\n"),
     "total": lambda t: t.to_csv(index=False) + "Total,,,,12345678\n",
+    "total-and-average": lambda t: (
+        t.to_csv(index=False) + f",,Total,,{t.price.sum():.0f}\n,,Average,,{t.price.mean():.0f}\n"
+    ),
     "money": lambda t: _with_money(t).to_csv(index=False),
     "heading": lambda t: t.rename(columns={"price": " Price "}).to_csv(index=False),
+    "text-id": lambda t: t.assign(ID=[7, *(f"h{n}" for n in range(59))]).to_csv(index=False),
     "id": lambda t: t.assign(house_id=range(100, 160)).to_csv(index=False),
 }
 
@@ -140,8 +147,9 @@ def test_the_task_follows_from_the_target(cells, task, classes):
     assert (spec.name, spec.classes) == (task, classes)
 
 
-def test_a_column_of_lists_is_a_multilabel_target():
-    content = "x,price\n" + "1,drama|comedy\n2,\n3,drama\n" * 5
+@pytest.mark.parametrize("both", ["drama|comedy", "\"['drama', 'comedy']\""])
+def test_a_column_of_lists_is_a_multilabel_target(both):
+    content = "x,price\n" + f"1,{both}\n2,\n3,drama\n" * 5
     data = federation(content, {"task.name": "multilabel"})
     assert data.task.classes == ("comedy", "drama")
     assert set(map(tuple, data.train.labels.tolist())) == {(1, 1), (0, 0), (0, 1)}
@@ -160,12 +168,135 @@ def test_a_column_of_lists_is_a_multilabel_target():
         ("x,price\n1,10\n2,20\n3,50\n", "task.name=classification or regression"),
         ("x,price\n1,Yes\n2,yes\n3,no\n", "both Yes and yes"),
         ("x,price\n" + "inf,0.5\n2,0.7\n" * 3, "x is infinite in row 2"),
+        ("x,price\n" + "".join(f"{n},0.5\n<8,0.7\n" for n in range(30)), "has '<8'.*data.missing"),
+        ("x,price\n" + "".join(f"{n} kg,0.5\n" for n in range(30)), "only once.*data.ignore"),
+        ("x,price\n" + "$1,0.5\n€1,0.7\n" * 3, r"both \$ and €"),
+        ("x,price\n" + "NA,0.5\n,0.7\nEU,1\n" * 3, "x has NA, which may be a value or a gap"),
+        ("x,price\n" + "1,NA\n2,EU\n3,AS\n" * 3, "price has NA, which may be a value or a gap"),
+        ("x,price\n" + "2024-01-01 09:00 XYZ,0.5\n" * 6, "order or time zone"),
+        ('x,price\na,0.5\n"b,0.7\nc,0.1\n"d,0.2\n', "line 3 has a stray quote"),
+        ('x,price\na,0.5\n",0.7\nc,0.1\n",0.2\n', "line 3 has a stray quote"),
+        ("x,price\na,0.5\nb,0.7\nTotal,9\n", "row 4 is called a total"),
         (b"PK\x03\x04\x00\x00\x08\x00\xff\x00\x81", "save it as CSV"),
     ],
 )
 def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(content, cause):
     with pytest.raises(fl_lightning.InputError, match=cause):
         federation(content)
+
+
+@pytest.mark.parametrize(
+    ("settings", "x", "classes"),
+    [
+        (
+            {"data.missing": []},
+            {"mean": -498.5, "std": 500.5, "has_gaps": False},
+            ("EU", "NA", "US"),
+        ),
+        ({"data.missing": ["NA", -999]}, {"mean": 2, "std": 1, "has_gaps": True}, ("EU", "US")),
+        ({"data.missing": [], "data.categorical": "x"}, {"categories": ["-999", "02"]}, None),
+    ],
+)
+def test_settings_settle_what_is_in_doubt(settings, x, classes):
+    rows = [f"n{n},{('02', '-999')[n % 2]},{('NA', 'EU', 'US')[n % 3]}\n" for n in range(30)]
+    for split in ("train", "test"):
+        Path(f"{split}.csv").write_text("name,x,price\n" + "".join(rows))
+    task = federation(None, settings | {"data.root": ".", "data.ignore": "name"}).task
+    (column,) = task.columns
+    if classes:
+        assert (column, task.classes) == ({"name": "x", **x}, classes)
+    else:
+        assert sorted(column["categories"]) == x["categories"]
+
+
+def test_every_category_that_recurs_has_an_input_and_a_constant_is_zero():
+    table = pd.DataFrame(
+        {"shop": [f"s{n % 150}" for n in range(1500)], "rate": 1 / 3, "price": 0.1}
+    )
+    data = federation(table.to_csv(index=False))
+    assert data.task.shape == (151,)
+    assert data.train.inputs[:, :150].sum(1).eq(1).all()
+    assert data.train.inputs[:, 150].abs().max() < 1e-9
+    assert data.task.target_std == (1.0,)
+
+
+def test_quotes_in_a_plain_tsv_file_are_text():
+    data = federation("x\tprice\n" + '"a\t0.5\nb "c\t0.7\n' * 10)
+    assert sorted(data.task.columns[0]["categories"]) == ['"a', 'b "c']
+    assert len(data.train) == 16
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "sizes"),
+    [
+        ({"test": 10, "val": 7}, {}, {"test": 10, "validation": 7}),
+        ({"test": 10, "dev": 7}, {}, {"test": 10, "validation": 7}),
+        ({"test": 10, "val": 7}, {"data.validation": 0}, {"test": 10}),
+        ({"test": 10, "val": 7}, {"data.validation": 0.1}, {"test": 10, "validation": 6}),
+        ({"valid": 7}, {}, {"test": 7}),
+        ({"test": None, "val": 7}, {}, {"test": 7}),
+        ({"test": None}, {}, {"test": 12}),
+    ],
+)
+def test_which_file_is_for_which_split(files, settings, sizes):
+    for name, count in (files | {"train": 60}).items():
+        table = houses(count) if count else houses().drop(columns="price")
+        table.to_csv(f"{name}.csv", index=False)
+    held_out = federation(None, settings | {"data.root": "."}).held_out
+    assert {split: len(examples) for split, examples in held_out.items()} == sizes
+
+
+@pytest.mark.parametrize(
+    ("test", "cause"),
+    [
+        ("x,price\n1,low\n2,high\n", "name their classes differently"),
+        ("x,price\n1,cheap.\n2,dear.\n", "both cheap and cheap."),
+        ("x,cost\n1,cheap\n2,dear\n", "only its first training table has the column price"),
+    ],
+)
+def test_a_test_file_that_does_not_match_is_refused(test, cause):
+    Path("train.csv").write_text("x,price\n" + "1,cheap\n2,dear\n" * 5)
+    Path("test.csv").write_text(test)
+    with pytest.raises(fl_lightning.InputError, match=cause):
+        federation(None, {"data.root": "."})
+
+
+def test_two_sheets_of_examples_are_refused():
+    with pd.ExcelWriter("t.xlsx") as book:
+        pd.DataFrame({"about": ["Sales"]}).to_excel(book, sheet_name="Notes")
+        for year in ("2023", "2024"):
+            houses(5).to_excel(book, sheet_name=year)
+    with pytest.raises(fl_lightning.InputError, match="the sheets 2023, 2024 each hold a table"):
+        federation(None, {"data.name": "xlsx", "data.root": "t.xlsx"})
+
+
+@pytest.mark.parametrize("root", ["t.csv", "t.gz", "empty", "absent"])
+@pytest.mark.parametrize("name", ["jsonl", "parquet", "xlsx"])
+def test_a_file_of_another_format_is_refused(name, root):
+    houses().to_csv("t.csv")
+    Path("t.gz").write_bytes(gzip.compress(b"{}" * 99)[:-9])
+    Path("empty").touch()
+    with pytest.raises(fl_lightning.InputError, match=f"data.root.*{root}"):
+        federation(None, {"data.name": name, "data.root": root})
+
+
+def test_a_dry_run_shows_each_file_and_column(capsys):
+    table = houses().assign(id=range(60), owner="me", note="a word", blank=None)
+    for name, rows in {"train": table[:40], "test": table[40:55], "val": table[55:]}.items():
+        rows.to_csv(f"{name}.csv", index=False)
+    job = {"data.root": ".", "data.ignore": "owner", "data.text": "note"}
+    print_job(read_config("digits", BASE | JOB | job))
+    printed = capsys.readouterr().out
+    assert tomllib.loads(printed)["data"]["ignore"] == ["owner"]
+    for line in (
+        "train.csv 40 rows: train",
+        "val.csv 5 rows: validation",
+        f"area numbers of mean {table.area[:40].mean():.6g}",
+        "town 3 categories",
+        "price a target # id an id, so no input # owner ignored # note free text",
+        "blank empty",
+    ):
+        assert line in " ".join(printed.split())
 
 
 def test_a_table_that_cannot_fit_is_refused_before_it_is_read(monkeypatch):

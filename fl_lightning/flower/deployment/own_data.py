@@ -7,8 +7,8 @@ import torch
 
 from fl_lightning.data.custom import read_own
 from fl_lightning.data.examples import Examples
+from fl_lightning.data.images import FULL_WINDOW
 from fl_lightning.data.sources import read_dataset
-from fl_lightning.data.windows import FULL
 from fl_lightning.errors import InputError
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.tasks import TaskSettings
@@ -29,7 +29,7 @@ def own_examples(config: Config, task: TaskSpec, number: int) -> Examples:
         dataset = from_files(config, holds_out=False)
     else:
         like: dict[str, Any] = {
-            "window": task.window or (FULL if settings.name == "folder" else ())
+            "window": task.window or (FULL_WINDOW if settings.name == "folder" else ())
         }
         like |= {"image_size": task.height} if task.height == task.width else {}
         dataset = read_dataset(settings.model_copy(update=like), "test", task.name)
