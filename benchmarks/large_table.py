@@ -1,4 +1,4 @@
-"""The time and the peak memory of loading a CSV file, at two sizes.
+"""The CPU time and the peak memory of loading a CSV file, at two sizes.
 
 python benchmarks/large_table.py
 """
@@ -27,17 +27,17 @@ def write_table(path: Path, rows: int) -> None:
 
 
 def load(path: Path) -> tuple[float, float]:
-    """Return the seconds, and the megabytes by which the process's peak grew."""
+    """Return the CPU seconds, and the megabytes by which the process's peak grew."""
     import fl_lightning.data.tables  # noqa: F401
     from fl_lightning.data.federation import load_federation
     from fl_lightning.settings.reader import read_config
 
     job = {"data.name": "csv", "data.root": str(path), "data.client_column": "site"}
     config = read_config("digits", job | {"data.clients": 20, "model.name": "mlp"})
-    began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    began, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     load_federation(config)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return time.perf_counter() - began, (peak - before) * 1024 / 1e6
+    return time.process_time() - began, (peak - before) * 1024 / 1e6
 
 
 if __name__ == "__main__":

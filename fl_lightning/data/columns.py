@@ -42,8 +42,12 @@ def as_labels(column: pd.Series) -> pd.Categorical:
     """Return a column as categories of text without outer spaces. An empty cell is a gap."""
     codes, values = _distinct(column)
     wholes = (int(x) if isinstance(x, float) and x.is_integer() else x for x in values)
-    names = [unicodedata.normalize("NFC", str(value).strip()) or None for value in wholes]
-    return pd.Categorical(names).take(codes, allow_fill=True)
+    return pd.Categorical([_spelled(str(x)) or None for x in wholes]).take(codes, allow_fill=True)
+
+
+def _spelled(name: str) -> str:
+    """Return one spelling for all that look alike."""
+    return unicodedata.normalize("NFC", name.strip().replace("\xa0", " "))
 
 
 def _distinct(column: pd.Series) -> tuple[np.ndarray, list[Any]]:
@@ -258,7 +262,9 @@ def encode_rows(
             words = HashingVectorizer(n_features=own.shape[1], alternate_sign=False, norm=None)
             own[words.transform(values).nonzero()] = 1
         elif isinstance(values, pd.Categorical):
-            places = values.set_categories(encoding["categories"]).codes
+            places = values.set_categories(
+                [*dict.fromkeys(map(_spelled, encoding["categories"]))]
+            ).codes
             own[np.flatnonzero(places >= 0), places[places >= 0]] = 1
         else:
             own[:, 0] = np.nan_to_num((values - encoding["mean"]) / encoding["std"])

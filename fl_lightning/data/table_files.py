@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import logging
+import math
 import re
 import warnings
 from collections.abc import Collection, Sequence
@@ -61,13 +62,14 @@ def read_table(
     The index is each row's number in the file, and ``attrs`` has the decimal mark if it is known.
     """
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        size = file.seek(0, io.SEEK_END)
+        if not (size := file.seek(0, io.SEEK_END)):
+            raise ValueError("it is empty")
         require_memory(_MEMORY_PER_BYTE * size, f"the table in {path}", "use fewer rows")
         file.seek(0)
-        content = file.read()
+        content = file.read() if form in ("xlsx", "parquet") else _as_utf8(file.read())
     match form:
         case "csv":
-            return _without_totals(_csv(_as_utf8(content), wanted, verbatim), path)
+            return _without_totals(_csv(content, wanted, verbatim), path)
         case "xlsx":
             return _without_totals(_workbook(content, wanted), path)
         case "parquet":
@@ -81,8 +83,10 @@ def read_table(
 
 
 def _as_utf8(content: bytes) -> bytes:
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    if match is None or "\0" in str(match):
+    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+    # Valid UTF-8 is never an accident, though the library may find its characters unlikely.
+    match = min(matches, key=lambda m: ("\0" in str(m), m.encoding != "utf_8"), default="\0")
+    if "\0" in str(match):
         raise ValueError(
             "it is not text in UTF-8, UTF-16 or Windows-1252; save it as CSV, or give "
             "data.name=xlsx or parquet if it is that"
@@ -91,7 +95,7 @@ def _as_utf8(content: bytes) -> bytes:
 
 
 def _lines(content: bytes) -> dict[int, str]:
-    lines = enumerate(map(bytes.decode, _as_utf8(content).splitlines()), 1)
+    lines = enumerate(map(bytes.decode, content.splitlines()), 1)
     return {number: line for number, line in lines if line.strip()}
 
 

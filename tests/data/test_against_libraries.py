@@ -83,6 +83,7 @@ CSV_FILES = {  # the column, how pandas writes it, and what pandas must be told 
     "tabs with quoting": (cycle('a "b"', "c\td"), {"sep": "\t"}, {"sep": "\t"}),
     "decimal commas": (X * 1000, {"sep": ";", "decimal": ","}, {"sep": ";", "decimal": ","}),
     "thousands": (cycle("1,200", "15", "3,000,000"), {}, {"thousands": ","}),
+    "signs": (cycle("−", "Köln", "±é"), {}, {}),
     "UTF-16": (cycle("é", "ñ"), {"encoding": "utf-16"}, {"encoding": "utf-16"}),
     "Windows-1252": (cycle("café", "€"), {"encoding": "cp1252"}, {"encoding": "cp1252"}),
     "timestamps": (MOMENTS, {}, DATES),

@@ -55,6 +55,7 @@ SAVED = {
     "excel-dates": lambda t: t.to_csv(index=False, date_format="%d-%b-%y"),
     "long-dates": lambda t: t.to_csv(index=False, date_format="%B %d, %Y"),
     "two-spellings": lambda t: t.to_csv(index=False).replace("ö", "o\u0308", 3),
+    "no-break-spaces": lambda t: t.to_csv(index=False).replace(" Spa", "\xa0Spa", 3),
     "old-mac": lambda t: t.to_csv(index=False, lineterminator="\r"),
     "pandas-index": lambda t: t.to_csv(),
     "r": lambda t: t.to_csv(quoting=2, na_rep="NA"),
