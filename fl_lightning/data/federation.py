@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -73,13 +73,14 @@ def load_federation(
     *,
     may_lack_train: bool = False,
     keeps_labels: bool = False,
-    recorded: TaskSpec | None = None,
+    recorded: dict[str, Any] | None = None,
 ) -> Federation:
     """A server whose nodes have data of their own `may_lack_train`; its test set then stands in.
 
     A run that exists has `recorded` how it read its data, and is not asked about that again.
     """
-    if recorded and config.data.missing == "auto":
+    stored = TaskSpec.from_dict(recorded) if recorded else None
+    if stored and config.data.missing == "auto":
         gaps = config.data.model_copy(update={"missing": USUAL_GAPS})
         config = config.model_copy(update={"data": gaps})
     settings, spare = config.data, "train" if may_lack_train else None
@@ -90,7 +91,7 @@ def load_federation(
 
         dataset = from_files(config)
     else:
-        fills_alpha = recorded.fills_alpha if recorded else True
+        fills_alpha = stored.fills_alpha if stored else True
         dataset = read_dataset(settings, spare, config.task.name, fills_alpha=fills_alpha)
     rows = _subset(config, "train_size", len(dataset.train))
     test_rows = np.sort(_subset(config, "test_size", len(dataset.test)))
@@ -110,7 +111,7 @@ def load_federation(
         raise InputError(f"data.name = {settings.name}: there are too few examples to test on")
     shares = _partition(config, dataset, rows)
     train = dataset.train[rows[np.concatenate(shares)]]
-    task, encode = _fitted(dataset, train, recorded)
+    task, encode = _fitted(dataset, train, stored)
     return Federation(
         task,
         encode(train),

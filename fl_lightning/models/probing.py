@@ -1,6 +1,7 @@
 """Trying a model on a few of the job's examples, and letting what it returns settle the task."""
 
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from fl_lightning.plugins.loading import describe
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.base import build_task
-from fl_lightning.tasks.spec import NO_TASK, TaskSpec
+from fl_lightning.tasks.spec import NO_TASK
 
 PROBE = Draw(0, "probe")
 
@@ -61,7 +62,7 @@ def require_suitable(output: Tensor, batch: Batch, federation: Federation) -> No
 
 
 def federation_for(
-    config: Config, *, may_lack_train: bool = False, recorded: TaskSpec | None = None
+    config: Config, *, may_lack_train: bool = False, recorded: dict[str, Any] | None = None
 ) -> Federation:
     """Load a job's data, with its labels in the form that its model's output calls for."""
     federation = load_federation(config, may_lack_train=may_lack_train, recorded=recorded)

@@ -130,6 +130,10 @@ class RunFolder:
             return self.read_summary()
         return {}
 
+    def recorded_task(self) -> dict[str, Any] | None:
+        """Return how the run read its data, if it has begun."""
+        return None if self.is_new else self.summary_if_readable().get("task")
+
     def stored_config(self) -> dict[str, Any]:
         """Return the settings that were trained with, even if config.toml was edited since."""
         try:

@@ -43,7 +43,7 @@ def evaluate(folder: RunFolder, config: Config, threads: int | None = None) -> d
 def _measure(
     folder: RunFolder, record: Record, config: Config, threads: int | None
 ) -> dict[str, Any]:
-    federation = federation_for(config)
+    federation = federation_for(config, recorded=folder.recorded_task())
     folder.require_same_data(federation.fingerprint())
     training = Training(LocalEngine(Job(config, federation)), is_new=False)
     folder.require_same_model(training.model_fingerprint)

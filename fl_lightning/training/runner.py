@@ -79,7 +79,7 @@ def _prepared(
     torch.set_num_threads(config.engine.threads)
     keep_freed_memory()
     observer.preparing(f"reading {short_name(config.data.name)}")
-    federation = federation_for(config, may_lack_train=is_deployed)
+    federation = federation_for(config, may_lack_train=is_deployed, recorded=folder.recorded_task())
     inspect_model(config, federation)
     if folder.is_new:
         require_startable(config, federation)

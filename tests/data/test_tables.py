@@ -262,6 +262,13 @@ def test_a_test_file_that_does_not_match_is_refused(test, cause):
         federation(None, {"data.root": "."})
 
 
+def test_a_stored_run_reads_its_table_as_it_did_whatever_a_new_run_would_ask():
+    table = houses().assign(owner=[f"n{n}" for n in range(60)], price=["a", "b", "NA"] * 20)
+    first = federation(table.to_csv(index=False), {"data.ignore": "owner", "data.missing": "NA"})
+    again = load_federation(read_config("digits", BASE | JOB), recorded=first.task.to_dict())
+    assert again.fingerprint() == first.fingerprint()
+
+
 def test_two_sheets_of_examples_are_refused():
     with pd.ExcelWriter("t.xlsx") as book:
         pd.DataFrame({"about": ["Sales"]}).to_excel(book, sheet_name="Notes")
