@@ -7,13 +7,10 @@ from typing import Any
 
 from fl_lightning.errors import InputError
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.observer import Observer
-from fl_lightning.runs.result import Result
-from fl_lightning.settings.new_runs import read_new_config
-from fl_lightning.settings.reader import DEFAULT_CONFIG
-from fl_lightning.training.loggers import Loggers
-from fl_lightning.training.reopening import reopen_config
-from fl_lightning.training.restoration import restore
+from fl_lightning.runs.result import Observer, Result
+from fl_lightning.settings.reader import DEFAULT_CONFIG, read_new_config
+from fl_lightning.training.progress import Loggers
+from fl_lightning.training.reopening import reopen_config, restore
 
 
 def run(

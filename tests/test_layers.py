@@ -66,6 +66,21 @@ def test_each_private_api_is_used_in_one_file():
     assert users == {"flwr": {"flower_private.py"}, "ray": {"ray_private.py"}, "unittest": set()}
 
 
+def test_the_commands_print_in_one_place_which_makes_text_harmless():
+    files = [
+        file
+        for name in ("cli", "reports", "sweeps", "training")
+        for file in REPOSITORY.glob(f"fl_lightning/{name}/*.py")
+    ]
+    calls = [
+        file.name
+        for file in files
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Name) and node.id == "print"
+    ]
+    assert calls == ["progress.py"]
+
+
 def loaded_after(code):
     script = f"import sys\nsys.path.append({str(REPOSITORY)!r})\n{code}\nprint(*sys.modules)"
     return subprocess.check_output([sys.executable, "-c", script], text=True).split()
@@ -79,7 +94,7 @@ def test_help_and_config_errors_load_nothing_heavy():
         "    try: main()\n"
         "    except SystemExit: pass"
     )
-    assert "fl_lightning.cli.listing" in loaded
+    assert "fl_lightning.cli.main" in loaded
     assert {"torch", "numpy", "ray", "flwr", "lightning"}.isdisjoint(loaded)
 
 

@@ -11,8 +11,7 @@ import fl_lightning
 from fl_lightning import InputError, RunError
 from fl_lightning.codecs.trees import dump_tree, load_tree
 from fl_lightning.link.store import Store
-from fl_lightning.reports.baselines import baselines
-from fl_lightning.reports.groups import group_runs
+from fl_lightning.reports.groups import baselines, group_runs
 from fl_lightning.reports.runs import find_runs
 from fl_lightning.settings.pipeline import CODECS, OPTIMIZERS
 from fl_lightning.settings.reader import read_config

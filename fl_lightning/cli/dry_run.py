@@ -5,7 +5,8 @@ from fl_lightning.models.inspection import inspect_model
 from fl_lightning.models.probing import federation_for
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import shortened
-from fl_lightning.training.client_table import client_table
+from fl_lightning.training.progress import say
+from fl_lightning.training.summary import client_table
 
 
 def print_job(config: Config) -> None:
@@ -15,8 +16,8 @@ def print_job(config: Config) -> None:
     inspect_model(config, federation)
     shape = task.input_shape if task.shape is not None else (task.height, task.width, task.channels)
     labels = f"in {task.outputs} classes" if task.has_classes else f"for the task {task.name}"
-    print(config.to_toml())
-    print(
+    say(config.to_toml())
+    say(
         f"# {len(federation.train):,} training, {held_out} examples of "
         f"{'×'.join(map(str, shape)) or 'several tensors'}, {labels}\n#"
     )
@@ -24,13 +25,13 @@ def print_job(config: Config) -> None:
         lines = [[" ".join(text.split()) for text in line] for line in notes.items()]
         width = max((len(name) for name, _ in lines), default=0)
         if lines:
-            print(*(f"# {name:{width}}  {note}" for name, note in lines), "#", sep="\n")
+            say(*(f"# {name:{width}}  {note}" for name, note in lines), "#", sep="\n")
     table = [
         [" ".join(str(cell).split()) for cell in line] for line in client_table(config, federation)
     ]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
-        print("#", *(cell.rjust(width + 1) for cell, width in zip(row, widths, strict=True)))
+        say("#", *(cell.rjust(width + 1) for cell, width in zip(row, widths, strict=True)))
 
 
 def _column_notes(federation: Federation) -> dict[str, str]:

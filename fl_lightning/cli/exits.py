@@ -2,24 +2,30 @@
 
 import logging
 import sys
+import traceback
 from typing import NoReturn
 
 import click
 import typer
 
 from fl_lightning.errors import InputError, RunError
+from fl_lightning.training.progress import say
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # Looked up each time: a live progress bar replaces it, to print above itself.
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        say(prefix + record.getMessage(), file=sys.stderr)
 
 
 def _stop(status: int, message: str) -> NoReturn:
-    print(message, file=sys.stderr)
+    say(message, file=sys.stderr)
     sys.exit(status)
+
+
+def _show_traceback(_kind: type, error: BaseException, _frames: object) -> None:
+    say("".join(traceback.format_exception(error)).rstrip(), file=sys.stderr)
 
 
 def run_command(app: typer.Typer, name: str) -> None:
@@ -28,6 +34,7 @@ def run_command(app: typer.Typer, name: str) -> None:
     log.setLevel(logging.INFO)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
+    sys.excepthook = _show_traceback
     try:
         status = app(prog_name=name, standalone_mode=False)
     except click.UsageError as error:

@@ -1,6 +1,7 @@
 """The commands. Each checks its input before it imports torch."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,6 @@ import typer
 
 import fl_lightning
 from fl_lightning.api import resume_observed
-from fl_lightning.cli import listing
 from fl_lightning.cli.exits import run_command
 from fl_lightning.cli.report import report
 from fl_lightning.cli.sweep import sweep
@@ -16,11 +16,14 @@ from fl_lightning.errors import InputError
 from fl_lightning.machine import lasting_objects
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import BEST, MODEL
-from fl_lightning.settings.new_runs import read_new_config
-from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides
+from fl_lightning.settings.data import DATASETS
+from fl_lightning.settings.files import shipped_configs, shipped_sweeps
+from fl_lightning.settings.methods import METHODS, Method
+from fl_lightning.settings.model import MODELS
+from fl_lightning.settings.pipeline import CODECS, OPTIMIZERS, Part
+from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_new_config
 from fl_lightning.settings.tasks import SHARES
-from fl_lightning.training.loggers import TENSORBOARD, Loggers
-from fl_lightning.training.progress import print_result, show_progress
+from fl_lightning.training.progress import TENSORBOARD, Loggers, print_result, say, show_progress
 from fl_lightning.training.reopening import reopen_config
 
 app = typer.Typer(
@@ -45,10 +48,10 @@ def _top(
 ) -> None:
     """Communication-efficient federated learning, with every byte packed and measured."""
     if version:
-        print(f"fl-lightning {fl_lightning.__version__}")
+        say(f"fl-lightning {fl_lightning.__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        print(context.get_help())
+        say(context.get_help())
 
 
 @app.command()
@@ -131,14 +134,12 @@ def evaluate(
 
     measures = evaluate(folder, config)
     if as_json:
-        print(json.dumps(measures))
+        say(json.dumps(measures))
         return
     width = max(map(len, measures)) + 1
     for name, value in measures.items():
         is_share = name.removeprefix("worst_").startswith((*SHARES, "sparsity"))
-        print(
-            f"{name:{width}}", "-" if value is None else f"{value:{'.2%' if is_share else '.4g'}}"
-        )
+        say(f"{name:{width}}", "-" if value is None else f"{value:{'.2%' if is_share else '.4g'}}")
 
 
 @app.command()
@@ -165,7 +166,7 @@ def export(
     from fl_lightning.training.export import export_model
 
     loading = export_model(folder, out, parse_overrides(words or []), weights)
-    print(f"wrote {out}; load it with\n{loading}")
+    say(f"wrote {out}; load it with\n{loading}")
 
 
 def _finished(path: Path) -> RunFolder:
@@ -177,7 +178,42 @@ def _finished(path: Path) -> RunFolder:
 @app.command("list")
 def list_() -> None:
     """Show the shipped configs, sweeps, methods, data sets and models."""
-    listing.print_all()
+    _print_table("Configs (fl-lightning run NAME)", _titles(shipped_configs()))
+    _print_table("Sweeps (fl-lightning sweep NAME)", _titles(shipped_sweeps()))
+    _print_table("Methods (method.name)", {name: _describe(row) for name, row in METHODS.items()})
+    _print_table("Codecs (uplink.codec, downlink.codec)", _descriptions(CODECS))
+    _print_table("Server optimizers (server.optimizer)", _descriptions(OPTIMIZERS))
+    say(f"Data sets (data.name)\n  {', '.join(DATASETS)}\n")
+    say(f"Models (model.name)\n  {', '.join(MODELS)}\n")
+    say("A method, codec, data set or model may be your own, as file.py:object or module:object.")
+
+
+def _titles(files: Mapping[str, Path]) -> dict[str, str]:
+    return {
+        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        for name, path in files.items()
+    }
+
+
+def _descriptions(parts: Mapping[str, Part]) -> dict[str, str]:
+    return {name: part.description for name, part in parts.items()}
+
+
+def _describe(row: Method) -> str:
+    defaults = " ".join(
+        f"{key}={json.dumps(field.default, separators=(',', ':')).strip(chr(34))}"
+        for key, field in row.settings.model_fields.items()
+        if key != "name"
+    )
+    return f"{row.description}\n{defaults}".strip()
+
+
+def _print_table(title: str, rows: Mapping[str, str]) -> None:
+    say(title)
+    width = max(map(len, rows))
+    for name, text in rows.items():
+        say(f"  {name:{width}}  " + text.replace("\n", "\n" + " " * (width + 4)))
+    say()
 
 
 def main() -> None:

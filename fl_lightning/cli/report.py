@@ -1,6 +1,7 @@
 """`fl-lightning report`."""
 
 import logging
+import re
 import shutil
 import sys
 import textwrap
@@ -14,11 +15,12 @@ from rich.cells import cell_len
 
 from fl_lightning.errors import InputError
 from fl_lightning.reports.comparison import Comparison
-from fl_lightning.reports.options import MEASURES, read_options
+from fl_lightning.reports.measures import MEASURES, read_options
 from fl_lightning.reports.runs import FINISHED, Run, common_score, find_runs
 from fl_lightning.reports.tables import Column, Table, tables
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.sweeps.manifest import Manifest
+from fl_lightning.sweeps.folders import Manifest
+from fl_lightning.training.progress import plain, say
 from fl_lightning.training.reopening import reopen_config
 
 log = logging.getLogger(__name__)
@@ -78,20 +80,19 @@ def show_report(
     if evaluate:
         comparison = Comparison([_evaluated(run) for run in runs], comparison.options)
     laid_out = tables(comparison)
-    print(*_lines(laid_out["table"]), sep="\n")
+    say(*_lines(laid_out["table"]), sep="\n")
     if "curves" in laid_out:
-        print("", *_lines(laid_out["curves"]), sep="\n")
+        say("", *_lines(laid_out["curves"]), sep="\n")
     for run in comparison.left_out[:MOST_LISTED]:
-        print(_printable(f"  {run.path}: {run.status}"))
+        say(f"  {run.path}: {run.status}")
     if more := comparison.left_out[MOST_LISTED:]:
-        print(f"  and {len(more)} more, which the page lists")
-    sys.stdout.flush()
+        say(f"  and {len(more)} more, which the page lists")
 
     from fl_lightning.reports.writing import write_report
 
     names = [sweep.name for sweep in sweeps] or [folder.resolve().name for folder in folders]
     title = ", ".join(dict.fromkeys(names[:3])) + ", …" * bool(names[3:])
-    print(f"\nreport: {write_report(title, comparison, out)}")
+    say(f"\nreport: {write_report(title, comparison, out)}")
 
 
 def _compared(
@@ -125,7 +126,8 @@ def _evaluated(run: Run) -> Run:
 
 
 def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else " " for char in text)
+    """Return the text as it will be shown, on one line, so that its width can be measured."""
+    return re.sub(r"\s", " ", plain(text))
 
 
 def _padded(column: Column, depth: int) -> list[str]:

@@ -9,7 +9,7 @@ import typer
 
 from fl_lightning.cli.exits import run_command
 from fl_lightning.errors import InputError
-from fl_lightning.flower.simulation.backend import Backend
+from fl_lightning.flower.simulation.backend import BackendConfig
 
 command = typer.Typer(
     add_completion=False,
@@ -51,7 +51,7 @@ def simulate(
     """Run a Flower app on Ray actors that each keep their nodes."""
     if backend != "ray":
         raise InputError(f"--backend {backend}: the only backend is ray")
-    resources = Backend.parse(backend_config)
+    resources = BackendConfig.parse(backend_config)
     if enable_tf_gpu_growth:
         os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     if flwr_dir:

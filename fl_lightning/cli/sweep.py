@@ -1,29 +1,34 @@
-"""`fl-lightning sweep`."""
+"""`fl-lightning sweep`. It shows a line for each run that ends and, on a terminal, one bar."""
 
 import logging
 import shlex
 import sys
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.progress import Progress
 
 from fl_lightning.cli.report import show_report
-from fl_lightning.cli.sweep_progress import show_sweep_progress
 from fl_lightning.errors import InputError
 from fl_lightning.machine import lasting_objects
 from fl_lightning.reports.comparison import Comparison
-from fl_lightning.reports.options import read_options
+from fl_lightning.reports.measures import read_options
 from fl_lightning.reports.runs import planned_run
-from fl_lightning.settings.new_runs import review_new_runs
-from fl_lightning.settings.reader import parse_overrides
+from fl_lightning.runs.folder import RunFolder
+from fl_lightning.settings.reader import parse_overrides, review_new_runs
+from fl_lightning.settings.tasks import Score
 from fl_lightning.sweeps.file import Sweep, read_sweep
-from fl_lightning.sweeps.folders import require_usable, state_of
-from fl_lightning.sweeps.manifest import write_manifest
+from fl_lightning.sweeps.folders import require_usable, state_of, write_manifest
 from fl_lightning.sweeps.plan import Planned, plan, shard_of
+from fl_lightning.training.progress import live_bar, say
 from fl_lightning.training.signals import sigterm_as_interrupt
+from fl_lightning.units import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +86,10 @@ def sweep(
             log.info("stopped; the same command goes on from here")
             raise
 
-    print()
+    say()
     try:
         if shard:
-            print(f"when every shard is done: fl-lightning report {shlex.quote(str(folder))}")
+            say(f"when every shard is done: fl-lightning report {shlex.quote(str(folder))}")
         else:
             show_report([folder], folder / "report", {})
     finally:
@@ -92,7 +97,7 @@ def sweep(
             lines = (
                 f"  {folder / name}: {error}".splitlines()[0] for name, error in errors.items()
             )
-            print(
+            say(
                 f"error: {len(errors)} of {len(mine)} runs failed:",
                 *lines,
                 sep="\n",
@@ -126,6 +131,58 @@ def _require_reportable(definition: Sweep, planned: Sequence[Planned]) -> None:
 def _print_plan(runs: Sequence[Planned], folder: Path) -> None:
     states = {run.name: state_of(folder / run.name, run) for run in runs}
     for name, state in states.items():
-        print(f"{state:9} {folder / name}")
+        say(f"{state:9} {folder / name}")
     counts = "".join(f", {count} {state}" for state, count in Counter(states.values()).items())
-    print(f"{len(runs)} run{'s' * (len(runs) != 1)}{counts}")
+    say(f"{len(runs)} run{'s' * (len(runs) != 1)}{counts}")
+
+
+class SweepProgress:
+    def __init__(self, bar: Progress | None) -> None:
+        self._bar = bar
+        self._task = bar.add_task("loading PyTorch", total=None, figures="") if bar else None
+
+    def checked(self, done: int, total: int) -> None:
+        self._show(f"checking {done}/{total}", done, total, "")
+
+    def begins(self, left: Sequence[Planned], finished: int) -> None:
+        self._rounds = {run.name: run.config.train.rounds for run in left}
+        self._done = dict.fromkeys(self._rounds, 0)
+        self._ended, self._total = finished, finished + len(left)
+        self._trained, self._began = 0, time.monotonic()
+        say(f"{len(left)} to run" + f", {finished} finished before" * bool(finished))
+
+    def progressed(self, name: str, rounds: int | None) -> None:
+        if rounds is not None:
+            self._done[name], self._trained = rounds, self._trained + 1
+        done, total = sum(self._done.values()), sum(self._rounds.values())
+        self._show(f"runs {self._ended}/{self._total}", done, total, self._left())
+
+    def ended(self, path: Path, error: str | None) -> None:
+        self._done[path.name], self._ended = self._rounds[path.name], self._ended + 1
+        if error is None:
+            result = RunFolder(path).result()
+            sent = format_bytes(result.uplink_bytes + result.downlink_bytes)
+            score = Score.of(result.summary)
+            outcome = f"{score.name} {score.text(result.score):>5}  {sent:>7}"
+        else:
+            outcome = f"{'failed':23}"
+        count = f"{self._ended:{len(str(self._total))}}/{self._total}"
+        say(count, outcome, *[self._left()] * (self._bar is None), path.name, sep="  ")
+        self.progressed(path.name, None)
+
+    def _left(self) -> str:
+        rounds = sum(self._rounds.values()) - sum(self._done.values())
+        seconds = (time.monotonic() - self._began) / max(1, self._trained) * rounds
+        return f"{timedelta(seconds=round(seconds))} left" if self._trained else ""
+
+    def _show(self, title: str, done: int, total: int, figures: str) -> None:
+        if self._bar is not None and self._task is not None:
+            self._bar.reset(
+                self._task, description=title, completed=done, total=total, figures=figures
+            )
+
+
+@contextmanager
+def show_sweep_progress() -> Iterator[SweepProgress]:
+    with live_bar() as bar:
+        yield SweepProgress(bar)

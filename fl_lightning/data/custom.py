@@ -14,7 +14,7 @@ from fl_lightning.data.forms import Parts, is_table, parts_of
 from fl_lightning.data.items import as_example, inputs_of, labels_of, tensors_in
 from fl_lightning.data.lazy import LazyDataset
 from fl_lightning.errors import InputError
-from fl_lightning.plugins.calls import call_with, error_context
+from fl_lightning.plugins.loading import call_with, error_context
 from fl_lightning.seeding import Draw, default_states
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.detection import AmbiguousTaskError, LabelSurvey

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fl_lightning.data.lazy import LazyDataset
 from fl_lightning.errors import InputError
-from fl_lightning.plugins.calls import error_context
+from fl_lightning.plugins.loading import error_context
 from fl_lightning.settings.config import Config
 
 _MOST_TOKENS = 512

@@ -14,7 +14,7 @@ from fl_lightning.models.resnet import PaddedShortcut, resnet
 from fl_lightning.models.split import prepared_for_split
 from fl_lightning.models.tensors import move, tensors_of
 from fl_lightning.models.vgg import vgg11
-from fl_lightning.plugins.calls import error_context
+from fl_lightning.plugins.loading import error_context
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.model import ModelSettings

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fl_lightning.errors import InputError
 from fl_lightning.models.tensors import copy_model, mark_constants, move
-from fl_lightning.plugins.calls import call_with
+from fl_lightning.plugins.loading import call_with
 from fl_lightning.tasks.spec import TaskSpec
 
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")

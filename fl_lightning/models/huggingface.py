@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fl_lightning.data.text import load_tokenizer
 from fl_lightning.errors import InputError
 from fl_lightning.models.tensors import copy_model, mark_constants
-from fl_lightning.plugins.calls import error_context
+from fl_lightning.plugins.loading import error_context
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.spec import TaskSpec

@@ -26,7 +26,7 @@ from fl_lightning.models.probing import (
 )
 from fl_lightning.models.scoring import plan_scoring
 from fl_lightning.models.tensors import tensors_of, trained_names
-from fl_lightning.plugins.calls import error_context
+from fl_lightning.plugins.loading import error_context
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.no_effect import own_optimizer_rule, warn_of_no_effect
 from fl_lightning.tasks.spec import NO_TASK

@@ -13,8 +13,7 @@ from fl_lightning.models.custom import lightning_package
 from fl_lightning.models.devices import CPU
 from fl_lightning.models.lightning_setup import logged_in_test, own_test_step
 from fl_lightning.models.probing import PROBE, few_examples, probed_output, require_suitable
-from fl_lightning.plugins.calls import error_context
-from fl_lightning.plugins.loading import describe
+from fl_lightning.plugins.loading import describe, error_context
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import ConflictError
 from fl_lightning.settings.tasks import Score, mode_of

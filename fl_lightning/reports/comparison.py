@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from fl_lightning.errors import InputError
-from fl_lightning.reports.baselines import baselines
-from fl_lightning.reports.curves import Curve, find_curves, saving_at
-from fl_lightning.reports.groups import Group, group_runs, key_named
-from fl_lightning.reports.measures import measures
-from fl_lightning.reports.options import ReportOptions
+from fl_lightning.reports.groups import (
+    Curve,
+    Group,
+    baselines,
+    find_curves,
+    group_runs,
+    key_named,
+    saving_at,
+)
+from fl_lightning.reports.measures import ReportOptions, measures
 from fl_lightning.reports.published import Published, published
 from fl_lightning.reports.runs import Run, common_score
 

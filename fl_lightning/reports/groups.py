@@ -1,5 +1,7 @@
-"""Runs that differ only in their seed form a group. Keys tell the groups apart."""
+"""Runs that differ only in their seed form a group. Groups have baselines, and lie on curves."""
 
+import math
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -133,3 +135,129 @@ def key_named(name: str, groups: Sequence[Group], flag: str) -> str:
     raise InputError(
         f"{flag} {name}: no such label or setting; these runs differ in {', '.join(keys)}"
     )
+
+
+_OF_THE_METHOD = ("method.", "uplink.", "downlink.", "server.", "train.proximal")
+
+
+def baselines(wanted: str, groups: Sequence[Group]) -> dict[Group, Group]:
+    """Pair each group with the baseline that shares its other keys, where there is one."""
+    named = _named(wanted, groups)
+    others = [group for group in groups if group not in named]
+    # A key whose values only the baselines have is what makes them baselines.
+    shared = [key for key in groups[0].keys if _values(key, named) & _values(key, others)]
+    # Two sweeps each lack the other's labels, and that is nothing in common.
+    binding = [key for key in shared if _values(key, named) & _values(key, others) != {""}]
+    pairs: dict[Group, Group] = {}
+    for group in others:
+        fitting = [
+            base
+            for base in named
+            if all(
+                base.keys[key] in ("", group.keys[key]) or key.startswith(_OF_THE_METHOD)
+                for key in binding
+            )
+        ]
+        exact = [base for base in fitting if all(base.keys[k] == group.keys[k] for k in shared)]
+        if len(choices := exact or fitting) > 1:
+            first, second = choices[:2]
+            key = next(key for key in first.keys if first.keys[key] != second.keys[key])
+            raise InputError(
+                f"--baseline {wanted} fits both ({first.title()}) and ({second.title()}); "
+                f"say which, as in --baseline '{wanted},{key}={first.keys[key]}'"
+            )
+        pairs |= {group: choices[0]} if choices else {}
+    return pairs
+
+
+def _values(key: str, groups: Sequence[Group]) -> set[str]:
+    return {group.keys[key] for group in groups}
+
+
+def _named(wanted: str, groups: Sequence[Group]) -> list[Group]:
+    named = _labelled(wanted, groups)  # a label may itself hold = or a comma
+    if not named:
+        named = list(groups)
+        for part in re.split(r",(?=[^,=]+=)", wanted):
+            name, equals, value = (text.strip() for text in part.partition("="))
+            if equals:
+                key = key_named(name, groups, "--baseline")
+                named = [group for group in named if match_name(value, [group.value(key)])]
+            else:
+                named = _labelled(name, named)
+    if not named:
+        titles = "; ".join(group.title() for group in groups[:6])
+        raise InputError(f"--baseline {wanted}: no such runs among {titles}")
+    return named
+
+
+def _labelled(label: str, groups: Sequence[Group]) -> list[Group]:
+    labelled = [group for group in groups if match_name(label, group.keys.values())]
+    methods = [group for group in groups if match_name(label, [group.value("method.name")])]
+    # FedAvg with a codec or an optimizer is still the method fedavg, but not what is meant by it.
+    if set(labelled) <= set(methods) and (plain := [g for g in labelled or methods if g.is_plain]):
+        return plain
+    return labelled or methods
+
+
+_TABLES_WITH_RATES = ("method", "uplink", "downlink")
+_SCHEDULE = ("train.rounds", "train.local_epochs", "train.local_steps", "train.evaluate_every")
+"""Fewer, longer rounds send fewer bytes too."""
+_LEAST_SPAN = 1.1
+"""Groups whose bytes differ by less are not told apart by a rate."""
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    groups: tuple[Group, ...]
+
+    def title(self, keys: Iterable[str] | None = None) -> str:
+        """Return what the groups' titles share, or else their method and codecs."""
+        keys = None if keys is None else list(keys)
+        first, *others = (group.title(keys).split(", ") for group in self.groups)
+        shared = ", ".join(part for part in first if all(part in other for other in others))
+        return shared or self.groups[0].title(["method.name", "uplink.codec", "downlink.codec"])
+
+
+def find_curves(groups: Sequence[Group], bytes_of: Callable[[Group], float]) -> list[Curve]:
+    """Groups lie on one curve if only numbers in their method, codecs or schedule differ."""
+
+    def is_rate(key: str, value: Any) -> bool:
+        numbers = value if isinstance(value, list | tuple) else [value]
+        is_numeric = all(type(number) in (int, float) for number in numbers)
+        return key in _SCHEDULE or (is_numeric and key.partition(".")[0] in _TABLES_WITH_RATES)
+
+    def rest(group: Group) -> str:
+        return repr(sorted((k, v) for k, v in group.settings.items() if not is_rate(k, v)))
+
+    families = gathered((group for group in groups if group.runs), rest).values()
+    return [
+        Curve(tuple(family))
+        for family in families
+        if max(map(bytes_of, family)) > _LEAST_SPAN * min(map(bytes_of, family)) > 0
+    ]
+
+
+def unbeaten(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Return the (bytes, score) points that no other point betters on no more bytes."""
+    best: list[tuple[float, float]] = []
+    for point in sorted(points, key=lambda point: (point[0], -point[1])):
+        best += [point] if not best or point[1] > best[-1][1] else []
+    return best
+
+
+def saving_at(points: Sequence[tuple[float, float]], least: float) -> tuple[str, float]:
+    """Return the saving at which a curve's lead over its baseline falls to `least`.
+
+    Each point is a share of the baseline's bytes, and a lead. Between two points the lead is taken
+    to be linear in the logarithm of the bytes. If the points all lie on one side, the result is
+    a bound, which is marked "over" or "under".
+    """
+    best = unbeaten(points)
+    within = next((index for index, (_, lead) in enumerate(best) if lead >= least), None)
+    if within is None:
+        return "under", 1 / max(share for share, _ in points)
+    if within == 0:
+        return "over", 1 / best[0][0]
+    (fewer, behind), (more, ahead) = best[within - 1 : within + 1]
+    return "", 1 / (more * math.pow(fewer / more, (ahead - least) / (ahead - behind)))

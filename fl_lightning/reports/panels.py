@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fl_lightning.reports.comparison import Comparison
-from fl_lightning.reports.curves import Curve
-from fl_lightning.reports.groups import Group, gathered
+from fl_lightning.reports.groups import Curve, Group, gathered
 
 LONGEST = 44
 MOST_PANELS = 6

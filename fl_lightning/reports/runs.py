@@ -10,10 +10,10 @@ from typing import Any
 from fl_lightning.errors import InputError
 from fl_lightning.runs.folder import RunFolder, deciding_settings
 from fl_lightning.runs.migrate import describes_the_run
-from fl_lightning.runs.observer import Row
+from fl_lightning.runs.result import Row
 from fl_lightning.settings.data import USERS_FILES
 from fl_lightning.settings.tasks import Score
-from fl_lightning.sweeps.manifest import MANIFEST, Listed, Manifest, read_manifest
+from fl_lightning.sweeps.folders import MANIFEST, Listed, Manifest, read_manifest
 from fl_lightning.sweeps.plan import Planned
 
 FINISHED = "finished"

@@ -13,7 +13,7 @@ from typing import Any
 import safetensors
 
 from fl_lightning.runs.layout import checkpoint_paths
-from fl_lightning.runs.observer import Row
+from fl_lightning.runs.result import Row
 
 CHECKPOINT_FORMAT = 2
 READABLE_FORMATS = (1, 2)

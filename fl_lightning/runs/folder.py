@@ -17,7 +17,6 @@ from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.plugins.references import is_reference, short_name
 from fl_lightning.runs import migrate
 from fl_lightning.runs.checkpoint_files import newest_checkpoint
-from fl_lightning.runs.files import as_csv, replacing
 from fl_lightning.runs.layout import (
     BEST,
     CHECKPOINTS,
@@ -28,11 +27,12 @@ from fl_lightning.runs.layout import (
     RUN_FORMAT,
     SUMMARY,
     DamagedError,
+    as_csv,
     damage_error,
+    replacing,
 )
-from fl_lightning.runs.observer import Row
 from fl_lightning.runs.record import Record, encode_summary, file_sha256, read_record
-from fl_lightning.runs.result import Result
+from fl_lightning.runs.result import Result, Row
 from fl_lightning.settings.config import Config
 
 _MARK = "# The settings of the fl-lightning run in this folder.\n"

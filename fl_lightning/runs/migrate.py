@@ -23,9 +23,8 @@ from fl_lightning.runs.layout import (
     checkpoint_paths,
     damage_error,
 )
-from fl_lightning.runs.observer import Row
 from fl_lightning.runs.record import Record, file_sha256
-from fl_lightning.runs.result import without_empty_savings
+from fl_lightning.runs.result import Row, without_empty_savings
 from fl_lightning.settings.entries import flatten
 from fl_lightning.settings.tasks import Score
 

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fl_lightning.runs.files import as_csv, replacing
-from fl_lightning.runs.layout import METRICS, RECORD, SUMMARY
-from fl_lightning.runs.observer import Row
+from fl_lightning.runs.layout import METRICS, RECORD, SUMMARY, as_csv, replacing
+from fl_lightning.runs.result import Row
 
 RECORD_FORMAT = 1
 

@@ -1,12 +1,28 @@
-"""What a finished run returns."""
+"""What a run tells of itself: its progress while it trains, and its result."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fl_lightning.runs.observer import Row
+from fl_lightning.settings.config import Config
 from fl_lightning.settings.tasks import Score
+
+Row = Mapping[str, float | None]
+"""One round of metrics.csv. None is an empty cell."""
+
+
+class Observer:
+    """Hears about a run as it goes. This one says nothing."""
+
+    def preparing(self, step: str) -> None:
+        """A slow step before training has begun."""
+
+    def training(self, config: Config, parameters: int, rows: Sequence[Row], score: Score) -> None:
+        """Training is about to start, after these rounds if it is a resumed run."""
+
+    def progressed(self, rows: Sequence[Row]) -> None:
+        """These are the rounds finished so far."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from fl_lightning.plugins.references import (
 )
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import match_name, shortened
-from fl_lightning.settings.toml import MAX_DEPTH, require_printable
+from fl_lightning.settings.files import MAX_DEPTH, require_printable
 
 MAX_SETTINGS = 1000
 MAX_KEY_LENGTH = 200

@@ -29,6 +29,10 @@ class MethodSettings(Section):
         """Name a setting whose default would differ between runs of these lengths."""
         return None
 
+    def idle_settings(self) -> dict[str, str]:
+        """Name each key that these settings leave without effect, with what it would need."""
+        return {}
+
     def client_kind(self, group: int) -> Hashable:
         """Return what the clients of two groups must have in common to be trained as one batch."""
         return None

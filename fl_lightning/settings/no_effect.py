@@ -1,17 +1,18 @@
 """The settings that have no effect on some jobs, and the warning for a user who chose one."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections import ChainMap
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.split import HeteroSFLSettings, SplitSettings
-from fl_lightning.settings.whole_model import DAdaQuantSettings
 
 log = logging.getLogger(__name__)
 
 
-class Rule(NamedTuple):
+@dataclass(frozen=True)
+class Rule:
     """The settings in `keys` have no effect on a job for which `applies` is true."""
 
     keys: tuple[str, ...]
@@ -19,10 +20,12 @@ class Rule(NamedTuple):
     advice: str
     """What would have an effect instead, or give these one."""
 
+    def __call__(self, job: Config) -> dict[str, str]:
+        return dict.fromkeys(self.keys if self.applies(job) else (), self.advice)
 
-def _method(kind: type, condition: Callable[[Any], bool]) -> Callable[[Config], bool]:
-    """Return a test for jobs whose method has this kind of settings, and meets the condition."""
-    return lambda job: isinstance(job.method, kind) and condition(job.method)
+
+def _methods_own(job: Config) -> dict[str, str]:
+    return {f"method.{key}": advice for key, advice in job.method.idle_settings().items()}
 
 
 def _has(table: Any, **settings: Any) -> bool:
@@ -33,13 +36,13 @@ _JOB_RULES = (
     Rule(
         ("train.server_lr",),
         # A user's own method may read any setting.
-        lambda job: not (isinstance(job.method, SplitSettings) or _has_own_halves(job)),
+        lambda job: not (job.method.splits_model or _has_own_halves(job)),
         "only a split method, such as method.name=sfl, trains on the server; clients use train.lr, "
         "and the server's optimizer server.lr",
     ),
     Rule(
         ("model.cut",),
-        lambda job: not isinstance(job.method, SplitSettings),
+        lambda job: not job.method.splits_model,
         "only a split method, such as method.name=sfl, cuts the model",
     ),
     Rule(
@@ -54,13 +57,13 @@ _JOB_RULES = (
     ),
     Rule(
         ("downlink.lanes",),
-        lambda job: _has(job.downlink, codec="thrift", feedback="none"),
+        lambda job: "downlink" not in job.objects and _has(job.downlink, feedback="none"),
         "it needs downlink.feedback=ef",
     ),
     Rule(
         ("method.lanes",),
-        lambda job: job.method.name == "thrift" and job.downlink is not None,
-        "[downlink] replaces Thrift's own; set downlink.lanes",
+        lambda job: "method" not in job.objects and job.downlink is not None,
+        "[downlink] replaces the method's own; set downlink.lanes",
     ),
     Rule(
         ("server.nesterov",),
@@ -118,33 +121,7 @@ _JOB_RULES = (
         lambda job: job.data.name == "digits",
         "digits reads no files; set data.name to what is there",
     ),
-    Rule(
-        ("method.entropy",),
-        _method(
-            SplitSettings, lambda m: m.entropy and m.activation_bits == m.front_width() == "float32"
-        ),
-        "float32 messages have no codes; set method.activation_bits or method.front_bits",
-    ),
-    Rule(
-        ("method.count_floor",),
-        _method(SplitSettings, lambda m: m.tau == 0),
-        "it needs method.tau above 0",
-    ),
-    Rule(
-        ("method.alpha", "method.theta", "method.w2n"),
-        _method(HeteroSFLSettings, lambda m: len(m.widths()) == 1),
-        "it needs two different widths in method.channels",
-    ),
-    Rule(
-        ("method.theta",),
-        _method(HeteroSFLSettings, lambda m: m.alpha == 0),
-        "it needs method.alpha above 0",
-    ),
-    Rule(
-        ("method.psi", "method.phi"),
-        _method(DAdaQuantSettings, lambda m: m.min_bits == m.max_bits),
-        "it needs method.max_bits above method.min_bits",
-    ),
+    _methods_own,
 )
 _RAY_KEYS = ("engine.workers", "engine.gpus_per_worker", "engine.address")
 ON_OUR_ENGINES = (
@@ -179,15 +156,15 @@ def own_optimizer_rule(model_names: Collection[str]) -> Rule:
     )
 
 
-def warn_of_no_effect(jobs: Sequence[Config], rules: Iterable[Rule]) -> None:
+def warn_of_no_effect(
+    jobs: Sequence[Config], rules: Sequence[Callable[[Config], dict[str, str]]]
+) -> None:
     """Warn once of each setting that the user chose, if it has no effect on any job that has it."""
-    rules = list(rules)
-    for key in sorted({key for job in jobs for key in job.chosen}):
-        about_key = [rule for rule in rules if key in rule.keys]
-        advice = [
-            next((rule.advice for rule in about_key if rule.applies(job)), None)
-            for job in jobs
-            if key in job.chosen
-        ]
-        if all(advice):
-            log.warning("%s has no effect: %s", key, advice[0])
+    advice: dict[str, list[str | None]] = {}
+    for job in jobs:
+        idle = ChainMap(*(rule(job) for rule in rules))
+        for key in job.chosen:
+            advice.setdefault(key, []).append(idle.get(key))
+    for key in sorted(advice):
+        if all(advice[key]):
+            log.warning("%s has no effect: %s", key, advice[key][0])

@@ -1,8 +1,9 @@
 """From a file and overrides to a `Config`, or to one line that names what is wrong."""
 
 import difflib
+import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from fl_lightning.errors import InputError
+from fl_lightning.machine import has_ray
 from fl_lightning.plugins.construction import instance_settings
 from fl_lightning.plugins.loading import resolve
 from fl_lightning.plugins.references import (
@@ -30,10 +32,18 @@ from fl_lightning.settings.fields import (
     match_name,
     shortened,
 )
-from fl_lightning.settings.files import SHIPPED, find_config, is_possible_path, read_toml
+from fl_lightning.settings.files import (
+    SHIPPED,
+    find_config,
+    is_possible_path,
+    parse_value,
+    read_toml,
+)
 from fl_lightning.settings.methods import METHODS, Method
+from fl_lightning.settings.no_effect import ON_OUR_ENGINES, warn_of_no_effect
 from fl_lightning.settings.pipeline import PARTS, CodecSettings, table_class
-from fl_lightning.settings.toml import parse_value
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = "digits"
 DEFAULT_METHOD = "fedavg"
@@ -283,3 +293,20 @@ def _hint(key: str, known: list[str], names: Mapping[str, str]) -> str:
     if table in TABLES:
         return f"[{table}] takes {', '.join(siblings)}"
     return f"a config has seed and the tables {', '.join([*TABLES, *PARTS])}"
+
+
+def read_new_config(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Config:
+    """Read and review the config of a run that is about to start on one of our engines."""
+    config = read_config(source, overrides, is_new=True)
+    review_new_runs([config])
+    return config
+
+
+def review_new_runs(configs: Sequence[Config]) -> None:
+    """Refuse an engine that is not installed, and warn of what the user may not expect."""
+    for config in configs:
+        config.engine.require_installed()
+        config.model.require_installed()
+    if not has_ray() and any("engine.name" not in config.chosen for config in configs):
+        log.warning("Ray is not installed, so the engine is local: a run's clients take turns")
+    warn_of_no_effect(configs, ON_OUR_ENGINES)

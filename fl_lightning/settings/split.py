@@ -41,6 +41,14 @@ class SplitSettings(QuantizingSettings):
             return self.front_bits
         return "float32" if self.activation_bits == "float32" else max(8, self.activation_bits)
 
+    def idle_settings(self) -> dict[str, str]:
+        idle = {} if self.tau else {"count_floor": "it needs method.tau above 0"}
+        if self.entropy and self.activation_bits == self.front_width() == "float32":
+            idle["entropy"] = (
+                "float32 messages have no codes; set method.activation_bits or method.front_bits"
+            )
+        return idle
+
     def groups(self) -> int | None:
         """Return the number of groups that these settings are for, if it matters."""
         return len(getattr(self, self.per_group)) if self.per_group else None
@@ -149,3 +157,10 @@ class HeteroSFLSettings(HetBLSettings):
     """θ: a class is under-represented at a width whose clients hold less than this share of it."""
     w2n: bool = True
     """Teach a narrower width from the next wider one. If false, it learns from the labels."""
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = {} if self.alpha else {"theta": "it needs method.alpha above 0"}
+        if len(self.widths()) == 1:
+            need = "it needs two different widths in method.channels"
+            idle = dict.fromkeys(["alpha", "theta", "w2n"], need)
+        return super().idle_settings() | idle

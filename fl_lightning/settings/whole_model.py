@@ -106,6 +106,10 @@ class DAdaQuantSettings(UpdateSettings):
         phi = _usual_phi(train.rounds) if self.phi == "auto" else self.phi
         return self.model_copy(update={"phi": phi})
 
+    def idle_settings(self) -> dict[str, str]:
+        idle = ["psi", "phi"] if self.min_bits == self.max_bits else []
+        return dict.fromkeys(idle, "it needs method.max_bits above method.min_bits")
+
     def tied_to_rounds(self, before: int, after: int) -> str | None:
         return "method.phi" if self.phi == _usual_phi(before) != _usual_phi(after) else None
 

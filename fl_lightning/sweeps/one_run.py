@@ -13,10 +13,10 @@ from fl_lightning.errors import RunError, WorkerLostError
 from fl_lightning.plugins.loading import describe
 from fl_lightning.runs.folder import RunFolder, fingerprints
 from fl_lightning.runs.layout import DamagedError
-from fl_lightning.runs.observer import Observer
+from fl_lightning.runs.result import Observer
 from fl_lightning.settings.config import Config
 from fl_lightning.training.evaluation import evaluate
-from fl_lightning.training.restoration import restore
+from fl_lightning.training.reopening import restore
 from fl_lightning.training.runner import open_engine, train
 
 log = logging.getLogger(__name__)

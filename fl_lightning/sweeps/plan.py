@@ -16,8 +16,8 @@ from fl_lightning.runs.folder import fingerprints
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.entries import Entry, entries_of, flatten
 from fl_lightning.settings.fields import as_text, match_name, normalised, shortened
+from fl_lightning.settings.files import parse_value
 from fl_lightning.settings.reader import read_config
-from fl_lightning.settings.toml import parse_value
 from fl_lightning.sweeps.file import Case, Sweep
 
 MOST_RUNS = 100_000

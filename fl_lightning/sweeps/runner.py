@@ -4,18 +4,32 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Protocol
 
 from fl_lightning.errors import InputError
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.sweeps.checks import Checked, check, gpu_count, runs_at_a_time
 from fl_lightning.sweeps.folders import State, make_way, state_of
-from fl_lightning.sweeps.observer import SweepObserver
 from fl_lightning.sweeps.plan import Planned
 from fl_lightning.sweeps.schedule import gpus_of_slots, work_through
 from fl_lightning.sweeps.slot import Order
-from fl_lightning.training.restoration import can_restore_something
+from fl_lightning.training.reopening import can_restore_something
 
 log = logging.getLogger(__name__)
+
+
+class SweepObserver(Protocol):
+    def checked(self, done: int, total: int) -> None:
+        """One more run has passed its checks."""
+
+    def begins(self, left: Sequence[Planned], finished: int) -> None:
+        """These runs are still to do, and so many are skipped."""
+
+    def progressed(self, name: str, rounds: int | None) -> None:
+        """A run has finished so many rounds or, with None, has just been taken up."""
+
+    def ended(self, path: Path, error: str | None) -> None:
+        """A run has finished or failed."""
 
 
 def check_all(

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from fl_lightning.errors import InputError, RunError
 from fl_lightning.machine import lasting_objects
 from fl_lightning.plugins.loading import describe
-from fl_lightning.runs.observer import Observer, Row
+from fl_lightning.runs.result import Observer, Row
 from fl_lightning.settings.reader import config_from
 from fl_lightning.training.signals import sigterm_as_interrupt
 

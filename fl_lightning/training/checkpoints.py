@@ -21,9 +21,8 @@ from fl_lightning.codecs.trees import dump_tree, load_tree
 from fl_lightning.engines.base import Snapshot
 from fl_lightning.errors import InputError
 from fl_lightning.runs.checkpoint_files import CHECKPOINT_FORMAT, READABLE_FORMATS, ZIP_ERRORS
-from fl_lightning.runs.files import replacing
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.layout import CHECKPOINTS, checkpoint_path, checkpoint_paths
+from fl_lightning.runs.layout import CHECKPOINTS, checkpoint_path, checkpoint_paths, replacing
 from fl_lightning.training.loop import Training
 from fl_lightning.training.reopening import require_same_settings
 from fl_lightning.wire.copies import COPIES

@@ -16,7 +16,7 @@ from fl_lightning.plugins.loading import import_object
 from fl_lightning.runs.folder import fingerprints
 from fl_lightning.runs.layout import BEST
 from fl_lightning.runs.model_file import file_names, load_first_weights
-from fl_lightning.runs.observer import Row
+from fl_lightning.runs.result import Row
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.tasks import Score
 from fl_lightning.training.meter import Meter

@@ -1,21 +1,38 @@
-"""What a run shows: a live bar on a terminal, plain lines elsewhere, and a closing summary."""
+"""What a run shows, on a terminal or elsewhere, and what it passes on to Lightning loggers."""
 
+import importlib.util
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from fl_lightning.errors import InputError
 from fl_lightning.plugins.references import short_name
-from fl_lightning.runs.observer import Observer, Row
-from fl_lightning.runs.result import Result
+from fl_lightning.runs.result import Observer, Result, Row
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.entries import flatten
 from fl_lightning.settings.pipeline import PARTS
 from fl_lightning.settings.tasks import METRICS, Score
 from fl_lightning.units import format_bytes
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Spell out each character that a terminal would obey, other than a tab or a newline."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(*texts: object, sep: str = " ", file: TextIO | None = None) -> None:
+    """Print as the commands always do: a name from a user's file can never drive the terminal."""
+    print(plain(sep.join(map(str, texts))), file=file, flush=True)
 
 
 class Lines(Observer):
@@ -33,16 +50,15 @@ class Lines(Observer):
         model = config.model.checkpoint if model == "huggingface" else model
         tables = [f"{t} {short_name(part.name)}" for t in PARTS if (part := getattr(config, t))]
         method += f" ({', '.join(tables)})" if tables else ""
-        print(
+        say(
             f"{method} on {data}: {config.data.clients} clients, "
             f"{model} with {parameters:,} parameters, "
             + (self._runtime or f"{config.engine.name} engine")
             + (f", resumed after round {len(rows)}" if rows else ""),
-            flush=True,
         )
 
     def progressed(self, rows: Sequence[Row]) -> None:
-        print(*self.describe(rows), sep="  ", flush=True)
+        say(*self.describe(rows), sep="  ")
 
     def describe(self, rows: Sequence[Row]) -> tuple[str, str]:
         if len(rows) <= self._counted:  # the run went back to a checkpoint
@@ -68,7 +84,7 @@ class Bar(Lines):
         self._task = progress.add_task("loading PyTorch", total=None, figures="")
 
     def preparing(self, step: str) -> None:
-        self._progress.update(self._task, description=step)
+        self._progress.update(self._task, description=plain(step))
 
     def training(self, config: Config, parameters: int, rows: Sequence[Row], score: Score) -> None:
         super().training(config, parameters, rows, score)
@@ -77,7 +93,11 @@ class Bar(Lines):
     def progressed(self, rows: Sequence[Row]) -> None:
         title, figures = self.describe(rows)
         self._progress.update(
-            self._task, description=title, figures=figures, total=self.rounds, completed=len(rows)
+            self._task,
+            description=title,
+            figures=plain(figures),
+            total=self.rounds,
+            completed=len(rows),
         )
 
 
@@ -136,6 +156,51 @@ def print_result(result: Result) -> None:
         f"{summary['simulated_seconds']:,.1f} s on the simulated links"
     )
     lines["folder"] = str(result.folder)
-    print()
+    say()
     for name, text in lines.items():
-        print(f"{name:10} {text}")
+        say(f"{name:10} {text}")
+
+
+TENSORBOARD = "tensorboard"
+
+
+class Loggers:
+    """Each is a Lightning logger, or `TENSORBOARD` for one that writes into the run's folder."""
+
+    def __init__(self, loggers: Any = ()) -> None:
+        self._loggers = list(loggers) if isinstance(loggers, list | tuple) else [loggers]
+        self._logged = 0
+        for logger in self._loggers:
+            if logger == TENSORBOARD and not any(map(importlib.util.find_spec, _WRITERS)):
+                raise InputError("TensorBoard is not installed: pip install tensorboard")
+            if logger != TENSORBOARD and not hasattr(logger, "log_metrics"):
+                raise InputError(f'loggers: {logger!r} is no Lightning logger, nor "tensorboard"')
+
+    def begin(self, config: Config, folder: Path, rounds_done: int) -> None:
+        self._logged = rounds_done
+        self._loggers = [_tensorboard(folder) if it == TENSORBOARD else it for it in self._loggers]
+        for logger in self._loggers:
+            logger.log_hyperparams(flatten(config.to_dict()))
+
+    def log(self, rows: Sequence[Row]) -> None:
+        """A round that is repeated after a lost worker is not logged again."""
+        for round_, row in enumerate(rows[self._logged :], self._logged + 1):
+            metrics = {key: v for key, v in row.items() if key != "round" and v is not None}
+            for logger in self._loggers:
+                logger.log_metrics(metrics, round_)
+                logger.save()
+            self._logged = round_
+
+    def end(self, status: str) -> None:
+        for logger in self._loggers:
+            if logger != TENSORBOARD:
+                logger.finalize("success" if status == "finished" else status)
+
+
+_WRITERS = ("tensorboard", "tensorboardX")
+
+
+def _tensorboard(folder: Path) -> Any:
+    from lightning.fabric.loggers import TensorBoardLogger
+
+    return TensorBoardLogger(folder, name=TENSORBOARD, version="", default_hp_metric=False)

@@ -17,21 +17,18 @@ from fl_lightning.models.devices import check_gpus, torch_settings_restored
 from fl_lightning.models.inspection import inspect_model
 from fl_lightning.models.probing import federation_for
 from fl_lightning.plugins.references import short_name
-from fl_lightning.runs.files import as_csv
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.layout import BEST, RECORD, checkpoint_paths, resume_command
+from fl_lightning.runs.layout import BEST, RECORD, as_csv, checkpoint_paths, resume_command
 from fl_lightning.runs.model_file import encode_models
-from fl_lightning.runs.observer import Observer
 from fl_lightning.runs.record import write_record
-from fl_lightning.runs.result import Result
+from fl_lightning.runs.result import Observer, Result
 from fl_lightning.settings.config import Config
 from fl_lightning.training.checkpoints import Checkpoints
-from fl_lightning.training.client_table import client_table
 from fl_lightning.training.footprint import require_room
-from fl_lightning.training.loggers import Loggers
 from fl_lightning.training.loop import Training, require_startable
+from fl_lightning.training.progress import Loggers
 from fl_lightning.training.signals import sigterm_as_interrupt
-from fl_lightning.training.summary import inexact_changes, summarise
+from fl_lightning.training.summary import client_table, inexact_changes, summarise
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The content of summary.json."""
+"""What a run writes about itself: summary.json and clients.csv."""
 
 import platform
 from importlib import metadata
@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 import fl_lightning
+from fl_lightning.data.federation import Federation
 from fl_lightning.link.meter import DIRECTIONS, Traffic
 from fl_lightning.machine import processor_name, usable_cpus
 from fl_lightning.models.devices import device_name
 from fl_lightning.runs.layout import RUN_FORMAT
 from fl_lightning.runs.result import without_empty_savings
+from fl_lightning.settings.config import Config
 from fl_lightning.training.loop import Training
+from fl_lightning.wire.links import Links
 
 
 def summarise(training: Training, status: str, error: str | None = None) -> dict[str, Any]:
@@ -114,3 +117,19 @@ def _hardware(training: Training) -> dict[str, Any]:
         "workers": training.engine.workers,
         "batched": bool(training.engine.job.batching.teams),
     }
+
+
+def client_table(config: Config, federation: Federation) -> list[list[str | int]]:
+    """The first line is the heading."""
+    groups, task = Links(config).group_of, federation.task
+    classes, names = task.classes if task.has_classes else (), federation.client_names
+    is_named = names not in ((), tuple(map(str, range(len(names)))))
+    headings = ["name"] if is_named else []
+    lines: list[list[str | int]] = [
+        ["client", "group", "examples", *headings, *(" ".join(name.split()) for name in classes)]
+    ]
+    for client, size in enumerate(federation.sizes):
+        lines.append([client, groups[client] + 1, size])
+        lines[-1] += [names[client]] if is_named else []
+        lines[-1] += federation.class_counts(client).tolist() if classes else []
+    return lines

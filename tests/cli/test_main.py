@@ -106,3 +106,28 @@ def test_a_rate_below_a_hundredth_of_a_bit_is_not_shown_as_zero(cli):
     (line,) = (line for line in output.splitlines() if line.startswith("uplink"))
     assert rate < 0.005
     assert float(line.split("(")[1].split()[0]) == pytest.approx(rate, rel=0.05)
+
+
+def test_text_from_a_user_never_drives_the_terminal(cli):
+    name, shown = "\x1b]0;é\x07\x9b2J\u202e", r"\x1b]0;é\x07\x9b2J\u202e"
+    Path("t.csv").write_text(
+        "x,site,y\n" + "".join(f"{n},{name}{n % 2},{'ab'[n % 3 > 0]}\n" for n in range(60)),
+        encoding="utf-8",
+    )
+    table = [
+        "data.name=csv",
+        "data.root=t.csv",
+        "model.name=mlp",
+        "data.client_column=site",
+        "data.clients=2",
+    ]
+    for arguments in (
+        ["run", f"{name}.toml"],
+        ["run", *table, "--dry-run"],
+        ["run", *words(SMALL), "train.rounds=1", "--out", name],
+        ["report", name, "--baseline", name],
+        ["sweep", "digits", "--dry-run", "--out", f"{name}s"],
+    ):
+        said = "".join(cli(*arguments)[1:])
+        assert shown in said
+        assert said.replace("\n", "").isprintable()

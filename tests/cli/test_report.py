@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from fl_lightning.reports.class_plot import class_counts
+from fl_lightning.reports.comparison import Comparison
+from fl_lightning.reports.measures import read_options
+from fl_lightning.reports.plots import _figures, class_counts
 from fl_lightning.reports.runs import find_runs
+from fl_lightning.reports.tables import tables
 from fl_lightning.runs.folder import RunFolder
 from tests.jobs import REPOSITORY, small_run
 from tests.reports.made_up import label, made_up
@@ -161,3 +164,16 @@ def test_a_report_follows_a_score_that_is_better_when_lower(cli):
     assert status == 2
     assert "accuracy" in errors
     assert "rmse" in errors
+
+
+def test_chosen_rates_are_plotted_for_the_runs_that_have_them_as_far_as_every_seed_goes():
+    made_up("plain", [0.1] * 3, {"method.name": "fedavg"}, uplink_rate=[None] * 3)
+    job = {"method.name": "thrift", "train.rounds": 3, "train.patience": 1}
+    made_up("a", [0.1] * 3, job, uplink_rate=[1, 2, 4])
+    made_up("b", [0.1] * 2, job | {"seed": 1}, uplink_rate=[2, 4])
+    comparison = Comparison(find_runs([Path("runs")])[0], read_options({}))
+    figures = dict(_figures(comparison))
+    assert "downlink-rate" not in figures
+    (line,) = figures["uplink-rate"].axes[0].lines
+    assert (line.get_label(), line.get_ydata().tolist()) == ("thrift, patience 1", [1.5, 3])
+    assert "train.patience ended 1 of the runs early" in tables(comparison)["table"].notes[0]

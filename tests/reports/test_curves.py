@@ -1,6 +1,6 @@
 import pytest
 
-from fl_lightning.reports.curves import saving_at
+from fl_lightning.reports.groups import saving_at
 from fl_lightning.reports.panels import panels
 from fl_lightning.reports.tables import tables
 from tests.reports.made_up import label, made_up

@@ -4,8 +4,8 @@ import pytest
 
 from fl_lightning import InputError
 from fl_lightning.reports.comparison import Comparison
-from fl_lightning.reports.curves import unbeaten
-from fl_lightning.reports.options import read_options
+from fl_lightning.reports.groups import unbeaten
+from fl_lightning.reports.measures import read_options
 from fl_lightning.reports.panels import panels
 from fl_lightning.reports.runs import find_runs
 from fl_lightning.reports.tables import tables

@@ -8,13 +8,17 @@ import pytest
 import fl_lightning
 from fl_lightning import InputError
 from fl_lightning.data.federation import load_federation
-from fl_lightning.flower.simulation.backend import Backend
+from fl_lightning.flower.simulation.backend import BackendConfig
 from fl_lightning.flower.simulation.project import Project
 from fl_lightning.flower.simulation.runner import run_app, run_ours
 from fl_lightning.models.inspection import inspect_model
 from fl_lightning.settings.files import shipped_configs
-from fl_lightning.settings.new_runs import read_new_config, review_new_runs
-from fl_lightning.settings.reader import parse_overrides, read_config
+from fl_lightning.settings.reader import (
+    parse_overrides,
+    read_config,
+    read_new_config,
+    review_new_runs,
+)
 from fl_lightning.sweeps.checks import check
 from fl_lightning.sweeps.file import read_sweep
 from fl_lightning.sweeps.plan import plan
@@ -135,8 +139,8 @@ def test_without_ray_a_run_stored_with_it_says_how_to_resume(no_ray):
 def test_without_ray_flower_simulation_runs_only_our_app(no_ray, caplog):
     job = {key: value for key, value in SMALL.items() if key != "engine.name"}
     project = Project(Path(), {}, {"set": " ".join(words(job)), "out": "run"})
-    run_ours(project, 3, Backend.parse(""))
+    run_ours(project, 3, BackendConfig.parse(""))
     assert caplog.text.count("Ray is not installed") == 1
     assert Path("run/model.safetensors").exists()
     with pytest.raises(InputError, match="needs Ray, which is not installed"):
-        run_app(project, 3, Backend.parse(""), 1)
+        run_app(project, 3, BackendConfig.parse(""), 1)

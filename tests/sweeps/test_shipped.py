@@ -3,7 +3,7 @@ import re
 import pytest
 
 from fl_lightning.reports.comparison import Comparison
-from fl_lightning.reports.options import read_options
+from fl_lightning.reports.measures import read_options
 from fl_lightning.reports.published import published
 from fl_lightning.reports.runs import planned_run
 from fl_lightning.settings.entries import flatten

@@ -7,7 +7,7 @@ import pytest
 
 import fl_lightning
 from fl_lightning import InputError
-from fl_lightning.runs.observer import Observer
+from fl_lightning.runs.result import Observer
 from fl_lightning.sweeps.checks import Checked
 from fl_lightning.sweeps.folders import State, state_of
 from fl_lightning.sweeps.one_run import KeptRay, complete

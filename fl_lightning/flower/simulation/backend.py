@@ -1,36 +1,75 @@
 """`--backend-config`, and the number of workers that it leaves room for."""
 
-import json
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from fl_lightning.errors import InputError
 
-_SECTIONS = ("client_resources", "init_args", "actor")
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _underscored(cls, table: Any) -> Any:
+        is_table = isinstance(table, dict)
+        return {key.replace("-", "_"): value for key, value in table.items()} if is_table else table
 
 
-@dataclass(frozen=True)
-class Backend:
-    cpus_each: float | None
-    gpus_each: float | None
-    init_args: dict[str, Any]
-    """For `ray.init`."""
+class _Resources(_Table):
+    num_cpus: Annotated[float, Field(strict=True, gt=0, lt=1e6)] | None = None
+    num_gpus: Annotated[float, Field(strict=True, ge=0, lt=1e6)] | None = None
+
+    @field_validator("num_gpus")
+    @classmethod
+    def _whole_above_one(cls, gpus: float | None) -> float | None:
+        if gpus and gpus > 1 and gpus % 1:
+            raise ValueError("above 1 it must be a whole number")
+        return gpus
+
+
+class _RayOptions(_Resources, extra="allow"):
+    object_store_memory: ByteSize | None = None
+
+
+class BackendConfig(_Table):
+    client_resources: _Resources = _Resources()
+    init_args: _RayOptions = _RayOptions()
+    actor: Any = None
+    """Flower took this, and it is ignored."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
         try:
-            sections = _underscored(json.loads(text or "{}"), "the whole", _SECTIONS)
-            resources = sections.get("client_resources", {})
-            resources = _underscored(resources, "client_resources", ("num_cpus", "num_gpus"))
-            init_args = _underscored(sections.get("init_args", {}), "init_args")
-            for table in (resources, init_args):
-                for key in table.keys() & {"num_cpus", "num_gpus"}:
-                    _require_amount(key, table[key])
-            if not isinstance(init_args.get("object_store_memory") or 0, int | float):
-                raise ValueError("object_store_memory must be a number of bytes")
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"--backend-config: {error}") from None
-        return cls(resources.get("num_cpus"), resources.get("num_gpus"), init_args)
+            return cls.model_validate_json(text or "{}")
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = [".".join(map(str, first["loc"]))] if first["loc"] else []
+            problem = first["msg"].removeprefix("Value error, ")
+            problem = "unknown key" if first["type"] == "extra_forbidden" else problem
+            raise InputError(": ".join(["--backend-config", *where, problem])) from None
+
+    @property
+    def cpus_each(self) -> float | None:
+        return self.client_resources.num_cpus
+
+    @property
+    def gpus_each(self) -> float | None:
+        return self.client_resources.num_gpus
+
+    @property
+    def ray_options(self) -> dict[str, Any]:
+        """The arguments of `ray.init` that were given."""
+        return self.init_args.model_dump(exclude_none=True)
 
     def workers(self, cpus: float, gpus: float, nodes: int) -> int:
         """Return how many clients fit at once. Each takes one CPU unless told otherwise."""
@@ -43,20 +82,3 @@ class Backend:
                 f"{share or 0:g} GPUs, but there are {cpus:g} and {gpus:g}"
             )
         return int(min(rooms) + 1e-6)
-
-
-def _underscored(table: Any, name: str, known: tuple[str, ...] | None = None) -> dict[str, Any]:
-    if not isinstance(table, dict):
-        raise ValueError(f"{name} must be a JSON object")
-    table = {key.replace("-", "_"): value for key, value in table.items()}
-    if known and (unknown := sorted(table.keys() - set(known))):
-        raise ValueError(f"unknown key {unknown[0]}; there are {', '.join(known)}")
-    return table
-
-
-def _require_amount(key: str, value: Any) -> None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not (is_number and 0 <= value < 1e6) or (key, value) == ("num_cpus", 0):
-        raise ValueError(f"{key} = {json.dumps(value)} is not an amount that a client can have")
-    if key == "num_gpus" and value > 1 and value % 1:
-        raise ValueError(f"num_gpus = {value}: above 1 it must be a whole number")

@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 
 from fl_lightning.engines.placement import Placement
 from fl_lightning.engines.ray_pool import ActorPool
-from fl_lightning.flower.simulation.backend import Backend
+from fl_lightning.flower.simulation.backend import BackendConfig
 from fl_lightning.flower.simulation.project import Project
 from fl_lightning.wire.flower_private import (
     FIRST_NODE_ID,
@@ -48,7 +48,7 @@ class AppActor:
 
 
 class AppGrid(BaseGrid):
-    def __init__(self, project: Project, run: Run, nodes: int, backend: Backend) -> None:
+    def __init__(self, project: Project, run: Run, nodes: int, backend: BackendConfig) -> None:
         super().__init__(run, range(FIRST_NODE_ID, FIRST_NODE_ID + nodes))
         there = ray.cluster_resources()
         self.workers = backend.workers(there.get("CPU", 0), there.get("GPU", 0), nodes)

@@ -12,10 +12,10 @@ from flwr.serverapp import ServerApp
 from fl_lightning.engines.ray_session import cluster_ray, local_ray
 from fl_lightning.errors import InputError, RunError
 from fl_lightning.flower.deployment.run_config import read_job, vacant_folder
-from fl_lightning.flower.simulation.backend import Backend
+from fl_lightning.flower.simulation.backend import BackendConfig
 from fl_lightning.flower.simulation.project import Project
 from fl_lightning.machine import has_ray, usable_cpus
-from fl_lightning.settings.new_runs import review_new_runs
+from fl_lightning.settings.reader import review_new_runs
 from fl_lightning.training.progress import print_result, show_progress
 from fl_lightning.training.signals import sigterm_as_interrupt
 from fl_lightning.wire.flower_private import SERVER_NODE_ID, act_as_server
@@ -23,7 +23,7 @@ from fl_lightning.wire.flower_private import SERVER_NODE_ID, act_as_server
 log = logging.getLogger(__name__)
 
 
-def run_app(project: Project, nodes: int, backend: Backend, run_id: int) -> None:
+def run_app(project: Project, nodes: int, backend: BackendConfig, run_id: int) -> None:
     """Raises RunError if the ServerApp does, or if all nodes failed the last message of a type."""
     if not has_ray():
         raise InputError(f"the app in {project.folder} needs Ray, which is not installed")
@@ -50,8 +50,8 @@ def run_app(project: Project, nodes: int, backend: Backend, run_id: int) -> None
             )
 
 
-def _ray(backend: Backend) -> AbstractContextManager[None]:
-    options: dict[str, Any] = {"log_to_driver": True, **backend.init_args}
+def _ray(backend: BackendConfig) -> AbstractContextManager[None]:
+    options: dict[str, Any] = {"log_to_driver": True, **backend.ray_options}
     if (address := options.pop("address", None) or "local") != "local":
         return cluster_ray(address, **options)
     cpus, gpus = options.pop("num_cpus", usable_cpus()), options.pop("num_gpus", None)
@@ -60,7 +60,7 @@ def _ray(backend: Backend) -> AbstractContextManager[None]:
     return local_ray(int(cpus), gpus and int(gpus), None, **options)
 
 
-def run_ours(project: Project, nodes: int, backend: Backend) -> None:
+def run_ours(project: Project, nodes: int, backend: BackendConfig) -> None:
     """Our own app goes straight to the engine, and so has checkpoints and can be resumed."""
     sys.path.append(str(project.folder))  # for a model, data or method that lives there
     config = read_job(project.run_config, app=project.folder)
@@ -80,16 +80,16 @@ def run_ours(project: Project, nodes: int, backend: Backend) -> None:
     print_result(result)
 
 
-def _engine_settings(backend: Backend, nodes: int) -> dict[str, Any]:
+def _engine_settings(backend: BackendConfig, nodes: int) -> dict[str, Any]:
     """The threads stay as the config has them, since they decide the result's last bits."""
-    settings = {"engine.address": backend.init_args.get("address")}
+    settings = {"engine.address": backend.ray_options.get("address")}
     settings["engine.gpus_per_worker"] = backend.gpus_each
-    if (backend.cpus_each or "num_cpus" in backend.init_args) and not settings["engine.address"]:
-        gpus = backend.init_args.get("num_gpus", 0)
+    if (backend.cpus_each or "num_cpus" in backend.ray_options) and not settings["engine.address"]:
+        gpus = backend.ray_options.get("num_gpus", 0)
         if backend.gpus_each and not gpus:
             import torch
 
             gpus = torch.cuda.device_count()
-        cpus = backend.init_args.get("num_cpus", usable_cpus())
+        cpus = backend.ray_options.get("num_cpus", usable_cpus())
         settings["engine.workers"] = backend.workers(cpus, gpus, nodes)
     return {key: value for key, value in settings.items() if value is not None}

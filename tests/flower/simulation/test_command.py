@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fl_lightning.cli.simulation import main
-from fl_lightning.flower.simulation.backend import Backend
+from fl_lightning.flower.simulation.backend import BackendConfig
 from tests.jobs import REPOSITORY, SMALL, outcome, simulate, small_run, words
 
 PYPROJECT = """
@@ -198,9 +198,18 @@ def test_this_project_is_such_an_app():
         (["--run-config", 'set="train.round=3"'], "did you mean train.rounds"),
         (["--app", "."], "cannot read"),
         (["--backend", "dask"], "the only backend is ray"),
-        (["--backend-config", "{'a'}"], "--backend-config: Expecting property name"),
-        (["--backend-config", '{"client_resources": {"cpus": 1}}'], "unknown key cpus"),
-        (["--backend-config", '{"client_resources": {"num_cpus": 0}}'], "num_cpus = 0"),
+        (["--backend-config", "{'a'}"], "--backend-config: Invalid JSON"),
+        (
+            ["--backend-config", '{"client_resources": {"cpus": 1}}'],
+            "client_resources.cpus: unknown key",
+        ),
+        (
+            ["--backend-config", '{"client_resources": {"num_cpus": 0}}'],
+            "num_cpus: Input should be greater than 0",
+        ),
+        (["--backend-config", '{"client-resources": {"num-gpus": 1.5}}'], "a whole number"),
+        (["--backend-config", '{"init_args": {"num_cpus": true}}'], "init_args.num_cpus"),
+        (["--backend-config", '{"init_args": {"object_store_memory": "x"}}'], "object_store"),
         (
             [
                 "--num-supernodes",
@@ -222,4 +231,5 @@ def test_bad_input_exits_with_2(arguments, message, monkeypatch, capsys):
     [(None, None, 16), (0.5, 0, 20), (3, None, 5), (1, 0.25, 8), (1, 0.4, 4), (1, 2, 1)],
 )
 def test_client_resources_decide_the_workers(cpus_each, gpus_each, workers):
-    assert Backend(cpus_each, gpus_each, {}).workers(cpus=16, gpus=2, nodes=20) == workers
+    backend = BackendConfig(client_resources={"num_cpus": cpus_each, "num_gpus": gpus_each})
+    assert backend.workers(cpus=16, gpus=2, nodes=20) == workers
