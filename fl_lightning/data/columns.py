@@ -93,7 +93,7 @@ def read_column(
 ) -> Values:
     """Return an input column as numbers or as categories, as a `known` encoding has it."""
     if known and "words" in known:
-        return column.fillna("").astype(str).to_numpy(object)
+        return column.astype(object).fillna("").astype(str).to_numpy(object)
     column = without_missing(column, missing)
     is_categorical = known and "categories" in known
     if not is_categorical and (numbers := as_numbers(column, mark)) is not None:

@@ -203,7 +203,9 @@ def _headings(readings: dict[str, Lines], wanted: Sequence[str]) -> dict[str, in
     found = {}
     for key, lines in readings.items():
         for above, line in enumerate(lines[:_TITLE_LINES]):
-            if any(cell.strip() and match_name(cell, wanted) for cell in line):
+            # Below a line that is as full as itself, a line is a row with a cell such as y.
+            is_row = any(_filled(title) >= max(3, _filled(line)) for title in lines[:above])
+            if not is_row and any(cell.strip() and match_name(cell, wanted) for cell in line):
                 found[key] = above
                 if _filled(line) > 1:
                     break
@@ -223,6 +225,9 @@ def _labelled(frame: pd.DataFrame, heading: list[str], above: int, mark: str) ->
     frame.columns = [name.strip() or f"Unnamed: {place}" for place, name in enumerate(heading)]
     is_kept = frame.notna().any().to_numpy() | [bool(name.strip()) for name in heading]
     frame = frame.loc[:, is_kept].dropna(how="all")
+    ends = frame.iloc[:, [0, -1]]
+    if frame.shape[1] > 1 and len(again := frame.index[ends.eq(ends.columns).all(axis=1)]):
+        raise ValueError(f"row {again[0]} repeats the heading; delete it")
     frame.attrs = {"decimal": mark}
     return frame
 

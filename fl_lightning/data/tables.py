@@ -94,7 +94,9 @@ def from_files(config: Config, *, holds_out: bool = True) -> Dataset:
 def _lacks_targets(frame: pd.DataFrame, train: pd.DataFrame, targets: list[str]) -> bool:
     """A contest's test table has no targets, empty ones, or -1 for each."""
     if own := [name for target in targets if (name := match_name(target, frame.columns))]:
-        return bool(frame[own].fillna(-1).astype(str).isin(["-1", "-1.0"]).all(axis=None))
+        return bool(
+            (frame[own].isna() | frame[own].astype(str).isin(["-1", "-1.0"])).all(axis=None)
+        )
     # A column of another name may be the target.
     return bool(targets) and all(match_name(n, train.columns) or _ID.fullmatch(n) for n in frame)
 
@@ -223,8 +225,8 @@ def _usable(
     clients = [n for n in roles.client if n in frame and config.data.partition == "natural"]
     gaps = {n: columns.label_gaps(frame[n], mark, config.data.missing) for n in labels + clients}
     for name in roles.texts if _takes_text(config) else ():
-        is_blank = frame[name].map(lambda cell: isinstance(cell, str) and not cell.strip())
-        gaps[name] = (frame[name].isna() | is_blank).to_numpy(bool)
+        is_blank = [isinstance(cell, str) and not cell.strip() for cell in frame[name]]
+        gaps[name] = frame[name].isna().to_numpy() | np.array(is_blank, bool)
     is_dropped = np.zeros(len(frame), bool)
     for name, is_gap in gaps.items():
         if len(rows := frame.index[is_gap]):

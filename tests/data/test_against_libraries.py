@@ -129,6 +129,7 @@ def test_each_format_gives_the_table_that_pandas_wrote(suffix):
 
 def test_parquets_shards_and_own_types():
     frame = table(pd.Categorical(cycle("10", "20"))).assign(small=np.float32(X), day=MOMENTS.date)
+    frame["y"] = frame["y"].astype("category")
     frame[:10].to_parquet("train-00000-of-00002.parquet")
     frame[10:].to_parquet("train-00001-of-00002.parquet")
     frame.to_parquet("test-00000-of-00001.parquet")

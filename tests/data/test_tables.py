@@ -178,6 +178,8 @@ def test_a_column_of_lists_is_a_multilabel_target(both):
         ('x,price\na,0.5\n"b,0.7\nc,0.1\n"d,0.2\n', "line 3 has a stray quote"),
         ('x,price\na,0.5\n",0.7\nc,0.1\n",0.2\n', "line 3 has a stray quote"),
         ("x,price\na,0.5\nb,0.7\nTotal,9\n", "row 4 is called a total"),
+        ("x,price\na,b\nx,price\nc,d\n", "row 3 repeats the heading"),
+        ("x,sorted by,cost\n1,price,2\n3,size,4\n", "it has no column price"),
         (b"PK\x03\x04\x00\x00\x08\x00\xff\x00\x81", "save it as CSV"),
     ],
 )
