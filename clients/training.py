@@ -1,6 +1,7 @@
 """The clients' training loop, and the hooks by which a method changes its steps."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from lightning.fabric import Fabric
@@ -94,8 +95,9 @@ class Learner(LightningModule):
         super().__init__()
         self.model, self.task, self.driver = model, task, driver
 
-    def training_step(self, batch: Batch) -> Tensor:
-        return self.task.loss(*predict(self.model, batch, self.task))
+    def training_step(self, batch: Batch) -> dict[str, Any]:
+        scores, targets = predict(self.model, batch, self.task)
+        return {"loss": self.task.loss(scores, targets), "size": self.task.scored_examples(targets)}
 
 
 @torch.enable_grad()
@@ -105,16 +107,18 @@ def train(
     hooks: Sequence[StepHook],
     optimizer: Sgd | AdamW,
     rates: Iterable[float],
-) -> Tensor | float:
-    """Take a step on each batch at its learning rate, and return the examples' summed loss."""
+) -> tuple[Tensor | float, int]:
+    """Take a step on each batch at its rate. Return the examples' summed loss and their number."""
     parameters = trainable(learner.model)
     total: Tensor | float = 0.0
-    for batch, size, lr in zip(batches, batches.sizes, rates, strict=True):
+    count: Tensor | int = 0
+    for batch, lr in zip(batches, rates, strict=True):
         with learner.driver.autocast():
-            loss = learner.training_step(batch)
+            loss, size = learner.training_step(batch).values()
         learner.driver.backward(loss)
         before_step(hooks, parameters)
         optimizer.step(lr)
         after_step(hooks, parameters)
         total = total + loss.detach() * size  # on the device, which is not waited for
-    return total
+        count = count + size
+    return total, int(count)

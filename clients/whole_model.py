@@ -64,7 +64,7 @@ class LocalTraining:
         learner = Learner(in_training(self.model), build_task(shard.task), self._fabric)
         optimizer = build_optimizer(self.model.parameters(), settings)
         rates = settings.rates(round_, len(batches))
-        return train(learner, batches, hooks, optimizer, rates), sum(batches.sizes)
+        return train(learner, batches, hooks, optimizer, rates)
 
     def opening(self, total_loss: Tensor | float, count: int, shard: Shard) -> Payload:
         """Check the trained `tensors`, and return the count and the mean loss that open a reply."""

@@ -78,7 +78,7 @@ def read_table(
         case "jsonl":
             frame = pd.DataFrame([_json_object(*line) for line in _lines(content).items()])
         case _:
-            frame = pd.DataFrame({"text": _lines(content).values()})
+            frame = pd.DataFrame({"text": [content.decode().replace("\r\n", "\n")]})
     return frame.set_axis(pd.RangeIndex(1, 1 + len(frame)))
 
 

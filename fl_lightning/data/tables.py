@@ -22,7 +22,7 @@ from fl_lightning.data.items import LABEL_KEYS
 from fl_lightning.data.partitions import check_classes, choose_splits
 from fl_lightning.data.table_files import read_table, split_files
 from fl_lightning.data.targets import read_targets
-from fl_lightning.data.text import load_tokenizer, tokenized
+from fl_lightning.data.text import fit_texts, language_task, packed
 from fl_lightning.errors import InputError
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import match_name, shortened
@@ -57,6 +57,8 @@ def from_files(config: Config, *, holds_out: bool = True) -> Dataset:
         for path in paths:
             with _naming(f"data.root: {path}: "):
                 shards.append(_as_frame(read_table(path, settings.name, wanted, verbatim)))
+        if settings.name == "text" and _takes_text(config):
+            return pd.DataFrame({"text": packed([shard.text.item() for shard in shards], config)})
         return pd.concat(shards) if len(shards) > 1 else shards[0]
 
     with _naming(source):
@@ -224,7 +226,9 @@ def _usable(
     labels = [] if config.task.name == "multilabel" and len(roles.targets) == 1 else roles.targets
     clients = [n for n in roles.client if n in frame and config.data.partition == "natural"]
     gaps = {n: columns.label_gaps(frame[n], mark, config.data.missing) for n in labels + clients}
-    for name in roles.texts if _takes_text(config) else ():
+    # Of an instruction, its input and a response, the input may be empty.
+    texts = roles.texts[::2] if len(roles.texts) == 3 else roles.texts
+    for name in texts if _takes_text(config) else ():
         is_blank = [isinstance(cell, str) and not cell.strip() for cell in frame[name]]
         gaps[name] = frame[name].isna().to_numpy() | np.array(is_blank, bool)
     is_dropped = np.zeros(len(frame), bool)
@@ -241,9 +245,7 @@ def _labels(
 ) -> tuple[TaskSpec, np.ndarray]:
     task, asked = TaskSpec.of_tensors(None, ()), config.task.name
     if not roles.targets:
-        vocabulary = len(load_tokenizer(config.model.checkpoint))
-        task = replace(task, name="language-model", vocabulary=vocabulary, shifts_labels=True)
-        return task, np.zeros(len(table), np.int64)
+        return language_task(config), np.zeros(len(table), np.int64)
     if asked == "auto" and roles.targets[0] in roles.categorical and len(roles.targets) == 1:
         asked = "classification"
     name, labels, classes = read_targets(table[roles.targets], asked, mark, config.data.missing)
@@ -267,8 +269,9 @@ class _Inputs:
         task = given or self.task
         with _naming(self.source):
             if _takes_text(self.config):
-                values: Any = [self._texts(self.table[name]) for name in self.roles.texts]
-            elif given:
+                texts = [self._texts(self.table[name]) for name in self.roles.texts]
+                return fit_texts(texts, self.task, self.config, train, given)
+            if given:
                 values = {each["name"]: self._read(each["name"], each) for each in given.columns}
             else:
                 values, encodings = self._fitted(cast(Tensor, train.inputs).numpy())
@@ -280,11 +283,6 @@ class _Inputs:
         def encode(examples: Examples) -> Examples:
             rows, labels = cast(Tensor, examples.inputs).numpy(), examples.labels
             labels = standardised(labels, task) if task.target_mean else labels
-            if _takes_text(self.config):
-                texts = [[cells[row] for row in rows] for cells in values]
-                return Examples(
-                    tokenized(texts, self.config, has_labels=not task.vocabulary), labels
-                )
             return Examples(
                 torch.from_numpy(columns.encode_rows(values, task.columns, rows)), labels
             )
@@ -323,8 +321,10 @@ class _Inputs:
 
     def _texts(self, column: pd.Series) -> list[Any]:
         """Return a column's texts as they are, or its chats as lists of dicts."""
+        if self.config.data.name == "text":  # blocks of tokens
+            return list(column)
         read = _chat if self.config.data.messages else _text
-        cells = list(map(read, column))
+        cells = list(map(read, column.astype(object).fillna("")))
         if None in cells:
             kind = "list of messages, each with a role" if read is _chat else "text"
             raise ValueError(
@@ -340,9 +340,9 @@ def _text(cell: Any) -> str | None:
 def _chat(cell: Any) -> list[dict[str, Any]] | None:
     """A CSV file holds a chat as JSON, and pandas gives Parquet's lists as arrays."""
     try:
-        chat = json.loads(
-            cell if isinstance(cell, str) else json.dumps(cell, default=np.ndarray.tolist)
-        )
+        text = cell if isinstance(cell, str) else json.dumps(cell, default=np.ndarray.tolist)
+        # Parquet gives every message the keys of all, and fills them with nulls.
+        chat = json.loads(text, object_pairs_hook=lambda p: {k: v for k, v in p if v is not None})
     except (ValueError, TypeError):
         return None
     is_chat = isinstance(chat, list) and all(isinstance(m, dict) and "role" in m for m in chat)

@@ -40,6 +40,7 @@ FORMER_VALUES: dict[str, Any] = {
     "task.mode": "auto",
     "data.categorical": [],
     "data.client_column": "",
+    "data.end_token": False,
     "data.ignore": [],
     "data.max_tokens": "auto",
     "data.messages": "",
@@ -48,8 +49,12 @@ FORMER_VALUES: dict[str, Any] = {
     "data.text": [],
     "data.window": [],
     "model.checkpoint": "",
+    "model.dtype": "checkpoint",
     "model.init": "auto",
+    "model.keep_labels": False,
     "model.lora": 0,
+    "model.revision": "",
+    "model.trust_remote_code": False,
     "model.weights": "",
     "train.clip_norm": 0.0,
     "train.local_steps": "auto",
@@ -64,6 +69,8 @@ FORMER_METHOD_VALUES: dict[str, dict[str, Any]] = {
     "fedbif": {"method.order": "descending"},
     "topk": {"method.dense_up_to": 0},
 }
+_HUGGINGFACE_ONLY = ("data.end_token", "data.max_tokens", "model.dtype", "model.keep_labels")
+"""Settings whose defaults have changed, which makes no difference to any other model."""
 _UPPER_BYTE = [0, 65536]
 """The data.window of the first release, which kept the upper byte of a 16-bit pixel."""
 
@@ -78,7 +85,10 @@ def former_values(config: Mapping[str, Any]) -> dict[str, Any]:
     former = FORMER_VALUES | FORMER_METHOD_VALUES.get(str(stored.get("method.name")), {})
     if _is_first_release(config) and stored.get("data.name") == "folder":
         former["data.window"] = _UPPER_BYTE
-    return {key: value for key, value in former.items() if key not in stored}
+    lacking = {key: value for key, value in former.items() if key not in stored}
+    if "data.end_token" in lacking and stored.get("task.name") == "language-model":
+        lacking["data.target"] = []  # it was not read, and now names the responses
+    return lacking
 
 
 def comparable_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,6 +96,8 @@ def comparable_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = flatten(config) | former_values(config)
     if settings["data.window"] == _UPPER_BYTE:  # the data's fingerprint tells if that differs
         settings["data.window"] = []
+    if settings["model.name"] != "huggingface":
+        settings |= {key: FORMER_VALUES[key] for key in _HUGGINGFACE_ONLY}
     if settings.get("data.validation") == "auto":  # likewise
         settings["data.validation"] = 0.0
     return settings

@@ -78,9 +78,13 @@ class DataSettings(Section):
     """A table's columns that are not inputs."""
     client_column: Column = ""
     """The column that says which client a row belongs to. It is never an input."""
-    max_tokens: Annotated[int, Field(ge=2, le=1_000_000)] | Literal["auto"] = "auto"
-    """`huggingface` only: texts are cut to this many tokens. `auto` is the model's limit, up to
-    512."""
+    max_tokens: Annotated[int, Field(ge=2, le=1_000_000)] | Literal["all", "auto"] = "all"
+    """`huggingface` only: texts are cut to this many tokens. `all` is as many as the model takes,
+    and `auto` the same up to 512. It is also the size of a block of plain text, for
+    which `all` is `auto`."""
+    end_token: bool = True
+    """`huggingface` only: whether a language model's texts and responses end in the tokenizer's
+    end token, so that it learns to stop."""
 
     def resolved(self) -> Self:
         if len(self.window) == 1 or sorted(set(self.window)) != list(self.window):

@@ -47,8 +47,18 @@ class ModelSettings(Section):
     """A safetensors file, or the folder of a finished run, that holds the first model."""
     checkpoint: str = ""
     """`huggingface` only: a model's name on the Hugging Face Hub, or its folder."""
+    revision: str = ""
+    """`huggingface` only: the checkpoint's branch, tag or commit on the Hub."""
+    trust_remote_code: bool = False
+    """`huggingface` only: whether the checkpoint's own Python code may be run, by every client."""
+    keep_labels: bool = True
+    """`huggingface` only: a checkpoint that was already tuned on the data's classes keeps its own
+    list of them, and one for regression its units. With `false`, the data alone decides."""
     lora: Annotated[int, Field(ge=0, le=4096)] = 0
     """`huggingface` only: the rank of LoRA's adapters. With 0 the whole model is trained."""
+    dtype: Literal["auto", "float32", "bfloat16", "checkpoint"] = "auto"
+    """With `lora` only: the frozen base's. `auto` is float32, but keeps a checkpoint's bfloat16
+    except for regression. `checkpoint` keeps float16 too, in which small gradients are lost."""
 
     @property
     def is_own(self) -> bool:

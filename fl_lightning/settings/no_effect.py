@@ -81,9 +81,17 @@ _JOB_RULES = (
         "it needs a built-in model with convolutions, such as model.name=cnn",
     ),
     Rule(
-        ("model.checkpoint", "model.lora", "data.max_tokens"),
+        (
+            *("model.checkpoint", "model.revision", "model.trust_remote_code", "model.lora"),
+            *("model.keep_labels", "data.max_tokens", "data.end_token"),
+        ),
         lambda job: job.model.name != "huggingface",
         "it needs model.name=huggingface",
+    ),
+    Rule(
+        ("model.dtype",),
+        lambda job: not (job.model.name == "huggingface" and job.model.lora),
+        "it needs model.name=huggingface and model.lora; what is trained is float32",
     ),
     Rule(
         ("data.target", "data.text", "data.client_column", "data.messages"),

@@ -80,12 +80,12 @@ def read_config(
     sweep_entries: Iterable[Entry] = (),
     *,
     is_new: bool = False,
-    defaults: Mapping[str, Any] | None = None,
+    former: Mapping[str, Any] | None = None,
 ) -> Config:
     """Read a config file or a shipped config, apply the overrides, and check the result.
 
     For a run that `is_new`, the result also records which settings the user has `chosen`.
-    `defaults` are the values of settings that the file leaves out.
+    `former` are the settings that a file of an earlier release lacks, or meant otherwise.
     """
     path = find_config(config)
     document = read_toml(path)
@@ -102,7 +102,7 @@ def read_config(
         )
     if "base" in document:
         raise InputError(f"{path} is a sweep, not a config; start it with `fl-lightning sweep`")
-    built, given = _build([*entries_of(defaults or {}, path), *entries_of(document, path)], later)
+    built, given = _build([*entries_of(document, path), *entries_of(former or {}, path)], later)
     if not is_new:
         return built
     return built.with_chosen(_chosen(built, given, path if is_resolved else None))

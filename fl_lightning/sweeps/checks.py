@@ -46,7 +46,7 @@ def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Chec
             engine = run.config.engine.model_copy(update={"name": "local"})
             run = replace(run, config=run.config.model_copy(update={"engine": engine}))
         config = run.config  # a model of the user's may settle the task, and a checkpoint tokenises
-        model = (config.model.name, config.model.checkpoint) if config.model.is_external else ()
+        model = config.model if config.model.is_external else ()
         sharing.setdefault(repr((config.seed, config.data, config.task.name, model)), []).append(
             run
         )

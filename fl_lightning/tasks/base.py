@@ -60,6 +60,10 @@ class Task(ABC):
         sums, terms = self.summed_losses(scores, targets)
         return sums.sum() / terms.sum().clamp(min=1)
 
+    def scored_examples(self, targets: Tensor) -> Tensor | int:
+        """Return how many of a batch's examples count in its loss."""
+        return len(targets)
+
     def example_losses(self, scores: Tensor, targets: Tensor) -> Tensor:
         sums, terms = self.summed_losses(scores, targets)
         return sums / terms.clamp(min=1)

@@ -27,6 +27,9 @@ class LanguageModel(Task):
         losses = F.cross_entropy(scores.flatten(0, 1).float(), targets.flatten(), reduction="none")
         return losses.view(targets.shape).sum(1), (targets != IGNORED).sum(1)
 
+    def scored_examples(self, targets: Tensor) -> Tensor:
+        return (targets != IGNORED).any(1).sum()
+
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         return kl_divergence(student, teacher, dim=2).mean(1)
 

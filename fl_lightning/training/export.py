@@ -1,9 +1,11 @@
 """A finished run's model, in the form that its own library loads. No data is read."""
 
+import copy
 import json
 import logging
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +13,25 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fl_lightning.data.text import load_tokenizer
+from fl_lightning.data.chats import ChatTokenizer
+from fl_lightning.data.pretrained import TASK_FILE, Pretrained, open_pretrained, without_banners
 from fl_lightning.errors import InputError
 from fl_lightning.models.build import build_model
-from fl_lightning.models.huggingface import without_banners
+from fl_lightning.models.huggingface import AUTO_CLASSES, task_type
 from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.models.tensors import assign, copy_of, tensors_of
 from fl_lightning.plugins.references import is_reference
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import MODEL
+from fl_lightning.runs.migrate import former_values
 from fl_lightning.runs.model_file import read_model
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.reader import config_from
 from fl_lightning.tasks.spec import TaskSpec
 
 log = logging.getLogger(__name__)
+
+_BASE_CONFIG = "base_config"
 
 
 def export_model(
@@ -43,7 +49,7 @@ def export_model(
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
             (written := Path(scratch, "model")).mkdir()
-            loading = _write(model, config, task, written, str(out))
+            loading = _write(model, config, task, written, out)
             written.replace(out)
     except OSError as error:
         raise InputError(f"cannot write to {out}: {error.strerror}") from None
@@ -60,56 +66,107 @@ def _model_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Co
     tables = [document.get(way, {}).get("codec") for way in ("uplink", "downlink")]
     if any(map(is_reference, [stored["method"]["name"], *tables])):
         document = {k: v for k, v in document.items() if k not in ("method", "uplink", "downlink")}
-    return config_from({**document, **overrides})
+    return config_from({**document, **former_values(stored), **overrides})
 
 
-def _write(model: Any, config: Config, task: TaskSpec, folder: Path, shown: str) -> str:
-    described = task.to_dict()
-    if not hasattr(model, "save_pretrained"):
-        safetensors.torch.save_file(copy_of(model.state_dict()), folder / MODEL)
-        loading = f"  model.load_state_dict(safetensors.torch.load_file({f'{shown}/{MODEL}'!r}))"
-    else:
-        if task.target_mean and _unscale(model, task):
-            del described["target_mean"], described["target_std"]
-        checkpoint = config.model.checkpoint or model.config.name_or_path
+def _write(model: Any, config: Config, task: TaskSpec, folder: Path, shown: Path) -> str:
+    """Write into `folder`, and return code that loads the model once that has become `shown`."""
+    if hasattr(model, "save_pretrained"):
+        task = _in_users_units(model, task)
         with without_banners():
-            model.save_pretrained(folder)
-            _save_tokenizer(checkpoint, config, folder)
-        loading = _loading(model, checkpoint, task, shown)
-    (folder / "task.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
-    if "target_mean" in described:
-        loading += "\nIts outputs are standardised: see target_mean and target_std in task.json."
+            lines = _write_transformer(model, config, task, folder, shown)
+    else:
+        safetensors.torch.save_file(copy_of(model.state_dict()), folder / MODEL)
+        lines = [f"model.load_state_dict(safetensors.torch.load_file({str(shown / MODEL)!r}))"]
+    (folder / TASK_FILE).write_text(json.dumps(task.to_dict(), indent=2), encoding="utf-8")
+    loading = "\n".join(f"  {line}" for line in lines)
+    if task.target_mean:
+        loading += f"\nIts outputs are standardised: see target_mean and target_std in {TASK_FILE}."
     return loading
 
 
-def _save_tokenizer(checkpoint: str, config: Config, folder: Path) -> None:
-    try:
-        load_tokenizer(checkpoint).save_pretrained(folder)
-    except InputError as error:
-        if not config.model.is_own:
-            raise
-        log.warning("no tokenizer is saved: %s", error)
-
-
 @torch.no_grad()
-def _unscale(model: nn.Module, task: TaskSpec) -> bool:
-    """Make the last layer give a regression's targets in the user's units, if it has a bias."""
-    trained = [m for m in model.modules() if isinstance(m, nn.Linear) and m.weight.requires_grad]
-    if not trained or (head := trained[-1]).bias is None or head.out_features != task.outputs:
-        return False
+def _in_users_units(model: nn.Module, task: TaskSpec) -> TaskSpec:
+    """Fold a regression's scale into the last layer, if that has a bias. Return what is left."""
+    base = _base_of(model)
+    layers = [m for m in base.modules() if isinstance(m, nn.Linear) and m.weight.requires_grad]
+    body = set(getattr(base, "base_model", base).modules())  # which may be listed after the head
+    trained = [layer for layer in layers if layer not in body] or layers
+    head = trained[-1] if trained and task.target_mean else None
+    if head is None or head.bias is None or head.out_features != task.outputs:
+        return task
     std = torch.tensor(task.target_std)
     head.weight.mul_(std[:, None])
     head.bias.mul_(std).add_(torch.tensor(task.target_mean))
-    return True
+    return replace(task, target_mean=(), target_std=())
 
 
-def _loading(model: Any, checkpoint: str, task: TaskSpec, shown: str) -> str:
-    if not hasattr(model, "get_base_model"):
-        return f"  model = transformers.{type(model).__name__}.from_pretrained({shown!r})"
-    base, head = model.get_base_model(), ""
+def _write_transformer(
+    model: Any, config: Config, task: TaskSpec, folder: Path, shown: Path
+) -> list[str]:
+    settings, source = config.model, model.config.name_or_path
+    if hasattr(model, "get_base_model") and not source:  # no checkpoint holds its base
+        model = model.merge_and_unload()
+    base = _base_of(model)
+    options: dict[str, Any] = {}
+    try:
+        pretrained = open_pretrained(
+            settings.model_copy(update={"checkpoint": source}) if settings.is_own else settings
+        )
+    except InputError as error:  # a model of the user's own need not come from a checkpoint
+        log.warning("no tokenizer is saved: %s", error)
+    else:
+        _tokenizer_for(pretrained, task).save_pretrained(folder)
+        options = {name: value for name, value in pretrained.options.items() if value}
+        if task.vocabulary and not settings.is_own:
+            _stop_where_trained(base.generation_config, pretrained.tokenizer)
+
+    loader = type(base).__name__
+    if not type(base).__module__.startswith("transformers."):
+        loader = AUTO_CLASSES[task_type(task.name, base.config)]
+    trust = ", trust_remote_code=True" * settings.trust_remote_code
+    if base is model:
+        model.save_pretrained(folder)
+        return [f"model = transformers.{loader}.from_pretrained({str(shown)!r}{trust})"]
+
+    model.active_peft_config.revision = options.get("revision", model.active_peft_config.revision)
+    model.save_pretrained(folder)
+    # Not beside the adapters, or transformers would look for a whole model there.
+    base.config.save_pretrained(folder / _BASE_CONFIG)
+    # Half precision would round a regression's outputs, which are in the user's units.
+    dtype = torch.float32 if task.name == "regression" else base.dtype
+    options["dtype"] = str(dtype).removeprefix("torch.")
     if not task.vocabulary:
-        head = f", num_labels={base.config.num_labels}, pad_token_id={base.config.pad_token_id}"
-    return (
-        f"  base = transformers.{type(base).__name__}.from_pretrained({checkpoint!r}{head})\n"
-        f"  model = peft.PeftModel.from_pretrained(base, {shown!r})"
-    )
+        options["ignore_mismatched_sizes"] = True  # the adapters bring their own head
+    arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
+    lines = [
+        f"config = transformers.AutoConfig.from_pretrained({str(shown / _BASE_CONFIG)!r}{trust})",
+        f"base = transformers.{loader}.from_pretrained({source!r}, config=config, {arguments})",
+        f"model = peft.PeftModel.from_pretrained(base, {str(shown)!r})",
+    ]
+    if task.vocabulary and base.can_generate():
+        lines.append(f"base.generation_config.eos_token_id = {base.generation_config.eos_token_id}")
+    return lines
+
+
+def _base_of(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _tokenizer_for(pretrained: Pretrained, task: TaskSpec) -> Any:
+    """Return a tokenizer that can pad, and for a classifier with the token that it skips."""
+    tokenizer = copy.deepcopy(pretrained.tokenizer)
+    is_free = tokenizer.pad_token is None or not task.vocabulary
+    if is_free and pretrained.pad_id in tokenizer.all_special_ids:
+        tokenizer.pad_token_id = pretrained.pad_id
+    return tokenizer
+
+
+def _stop_where_trained(generation: Any, tokenizer: Any) -> None:
+    """Make `generate` stop at the tokens that end a training text and an assistant's turn."""
+    own = generation.eos_token_id
+    own = own if isinstance(own, list) else [own]
+    of_turns = ChatTokenizer(tokenizer).end_tokens() if tokenizer.chat_template else []
+    ends = dict.fromkeys([*own, tokenizer.eos_token_id, *of_turns])
+    if ends.keys() - {None, *own}:
+        generation.eos_token_id = [token for token in ends if token is not None]

@@ -37,9 +37,9 @@ def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend
     # The summary has the settings that were trained with, even if config.toml was edited since.
     path, summary = folder.config_path, trusted_summary(folder)
     former = former_values(read_toml(path))
-    config = read_config(path, overrides, defaults=former)
+    config = read_config(path, overrides, former=former)
     own = {key: value for key, value in overrides.items() if key.endswith((".name", ".codec"))}
-    stored = summary.get("config") or read_config(path, own, defaults=former).to_dict()
+    stored = summary.get("config") or read_config(path, own, former=former).to_dict()
     require_same_settings(stored, config, may_extend=may_extend)
 
     patience = deciding_settings(stored)["train.patience"]
