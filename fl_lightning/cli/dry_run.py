@@ -5,6 +5,7 @@ from fl_lightning.models.inspection import inspect_model
 from fl_lightning.models.probing import federation_for
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import shortened
+from fl_lightning.training.loop import require_startable
 from fl_lightning.training.progress import say
 from fl_lightning.training.summary import client_table
 
@@ -14,6 +15,7 @@ def print_job(config: Config) -> None:
     task = federation.task
     held_out = ", ".join(f"{len(e):,} {name}" for name, e in federation.held_out.items())
     inspect_model(config, federation)
+    require_startable(config, federation)
     shape = task.input_shape if task.shape is not None else (task.height, task.width, task.channels)
     labels = f"in {task.outputs} classes" if task.has_classes else f"for the task {task.name}"
     say(config.to_toml())

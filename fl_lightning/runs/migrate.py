@@ -170,6 +170,8 @@ def _read_metrics(path: Path) -> list[Row]:
     import pandas as pd
 
     cells = pd.read_csv(path, dtype=str, keep_default_na=False).to_dict("records")
+    if not (cells and "round" in cells[0]):
+        raise ValueError("it has no column round, between commas")
     rows = [{name: json.loads(cell or "null") for name, cell in row.items()} for row in cells]
     return sorted(rows, key=lambda row: row["round"])
 

@@ -1,5 +1,6 @@
 """The base of every table of settings, and errors that say what a setting's value must be."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -114,7 +115,8 @@ def _choice(schema: Mapping[str, Any], given: Any) -> str:
 @lru_cache(maxsize=4096)
 def normalised(name: str) -> str:
     """Return a name without its case, spaces, hyphens and underscores."""
-    return "".join(name.split()).replace("_", "").replace("-", "").casefold()
+    letters = unicodedata.normalize("NFKC", name)  # an input method may type full-width ones
+    return "".join(letters.split()).replace("_", "").replace("-", "").casefold()
 
 
 def match_name(text: object, names: Iterable[str]) -> str | None:

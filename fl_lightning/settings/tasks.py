@@ -52,7 +52,7 @@ class TaskSettings(Section):
     ] = ("auto",)
     """[Metrics](tasks.md#the-tasks) to give beside the task's usual ones."""
     score: str = "auto"
-    """The metric that picks the best round and leads reports: one of the task's, `loss`, or a name
+    """The metric that leads reports and picks the best round: one of the task's, `loss`, or a name
     that your module logs. `auto` is the task's first."""
     mode: Annotated[str, one_of("auto", "min", "max")] = "auto"
     """Whether the best score is the `min` or the `max`. `auto` goes by its name."""

@@ -89,12 +89,12 @@ def _require_recorded_scores(
             )
 
 
-def final_training(config: Config, checkpoint: CheckpointFile) -> Training:
+def final_training(folder: RunFolder, config: Config, checkpoint: CheckpointFile) -> Training:
     """Load the data, and return the server as it was after a run's last round, on the CPU."""
     train = config.train.model_copy(update={"rounds": checkpoint.config["train"]["rounds"]})
     engine = config.engine.model_copy(update={"device": "cpu"})
     config = config.model_copy(update={"train": train, "engine": engine})
-    federation = federation_for(config)
+    federation = federation_for(config, recorded=folder.recorded_task())
     if federation.fingerprint() != checkpoint.data_fingerprint:
         raise InputError(
             f"the data under data.root has changed since {checkpoint.path} was written"

@@ -207,7 +207,7 @@ def _rebuild(
     from fl_lightning.training.evaluation import final_training
     from fl_lightning.training.summary import summarise
 
-    training, summary = final_training(config, checkpoint), folder.summary_if_readable()
+    training, summary = final_training(folder, config, checkpoint), folder.summary_if_readable()
     if SUMMARY not in damaged:
         folder.require_same_model(training.model_fingerprint)
     models = training.model_files()

@@ -222,3 +222,10 @@ def test_an_override_from_python_may_not_hold_itself():
     for overrides in (table, {"model.widths": values}, {"seed": 16**5000}):
         with pytest.raises(InputError, match=r"too long|16 deep|too large"):
             read_config("digits", overrides)
+
+
+def test_a_name_may_be_typed_in_full_width_letters():
+    assert (
+        read_config("digits", {"data.partition": "ｄｉｒｉｃｈｌｅｔ"}).data.partition
+        == "dirichlet"
+    )

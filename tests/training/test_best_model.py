@@ -17,6 +17,7 @@ from fl_lightning.sweeps.folders import State, state_of
 from fl_lightning.sweeps.plan import plan
 from tests.jobs import SMALL, outcome, small_run
 from tests.runs.stored import change, contents, original, stored_run, zeroed
+from tests.tasks import jobs as tasks
 
 # Three validation examples, so that the best round comes early and stays.
 JOB = {"method.name": "fedavg", "data.validation": 0.03, "train.rounds": 8}
@@ -115,6 +116,15 @@ def test_a_run_needs_its_first_weights_only_until_its_first_checkpoint(trained, 
     assert outcome("a") == outcome("b") == outcome("whole")
     assert "no longer be exact" not in caplog.text
     assert cli("evaluate", "a")[0] == 0
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_a_hugging_face_run_goes_on_from_an_earlier_ones_weights(lora, tmp_path):
+    job = tasks.text_job(tmp_path, "gpt2", lora) | {"train.rounds": 1}
+    first = tasks.run(job)
+    second = tasks.run(job | {"model.weights": first.folder, "train.lr": 1e-12})
+    assert second.metrics[0]["loss"] == pytest.approx(first.metrics[0]["loss"], rel=1e-5)
+    assert second.summary["saving"] == 1
 
 
 def test_a_sweep_notices_other_weights_under_the_same_name(trained):
