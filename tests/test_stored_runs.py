@@ -61,7 +61,8 @@ def test_a_run_that_was_stopped_midway_goes_on_from_its_checkpoint():
     assert rows[-1]["train_loss"] < rows[0]["train_loss"]
 
 
-def test_a_stored_sweep_is_finished_and_gives_the_table_that_it_gave(cli):
+def test_a_stored_sweep_is_finished_and_gives_the_table_that_it_gave(cli, monkeypatch):
+    monkeypatch.setattr("fl_lightning.reports.writing.plots", lambda _: [])
     copy("format-2/sweep")
     plan = cli("sweep", STORED / "sweep.toml", "--out", "run", "--dry-run")[1]
     assert plan.count("finished") >= 4

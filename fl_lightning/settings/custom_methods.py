@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import create_model, field_validator
 
+import fl_lightning
 from fl_lightning.plugins.construction import constructor_fields
-from fl_lightning.plugins.loading import import_object
 from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.settings.methods import METHODS, Method
 from fl_lightning.settings.whole_model import UpdateSettings
@@ -27,7 +27,7 @@ def own_row(own: Any) -> Method:
     if isinstance(own, Method):
         _require_subclass(own.settings, MethodSettings, "MethodSettings")
         for half, name in ((own.strategy, "Strategy"), (own.client, "Client")):
-            _require_subclass(half, import_object(f"exports:{name}"), name)
+            _require_subclass(half, getattr(fl_lightning, name), name)
         return own
     require_codec(own, "a fl_lightning.Codec or a fl_lightning.Method, or a ModelCodec")
     fields = constructor_fields(own)
