@@ -225,11 +225,23 @@ def _labelled(frame: pd.DataFrame, heading: list[str], above: int, mark: str) ->
     frame.columns = [name.strip() or f"Unnamed: {place}" for place, name in enumerate(heading)]
     is_kept = frame.notna().any().to_numpy() | [bool(name.strip()) for name in heading]
     frame = frame.loc[:, is_kept].dropna(how="all")
-    ends = frame.iloc[:, [0, -1]]
-    if frame.shape[1] > 1 and len(again := frame.index[ends.eq(ends.columns).all(axis=1)]):
-        raise ValueError(f"row {again[0]} repeats the heading; delete it")
+    if len(rows := _further_headings(frame)):
+        raise ValueError(f"row {rows[0]} is a second heading; delete it")
     frame.attrs = {"decimal": mark}
     return frame
+
+
+def _further_headings(frame: pd.DataFrame) -> Sequence[int]:
+    """Find copies of the heading, as in joined files, or the second line of a survey's heading.
+
+    The words of such a line occur nowhere else, even in columns whose other values all recur.
+    """
+    filled = [column for _, column in frame.items() if column[:1].notna().any()]
+    is_alone = (isinstance(c.iloc[0], str) and (c == c.iloc[0]).sum() == 1 for c in filled)
+    if all(is_alone) and sum(c[1:].duplicated(keep=False).all() for c in filled if len(c) > 9) > 1:
+        return frame.index[:1]
+    ends = frame.iloc[:, [0, -1]]
+    return frame.index[ends.eq(ends.columns).all(axis=1) & (frame.shape[1] > 1)]
 
 
 def _without_totals(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
