@@ -58,7 +58,8 @@ def from_files(config: Config, *, holds_out: bool = True) -> Dataset:
             with _naming(f"data.root: {path}: "):
                 shards.append(_as_frame(read_table(path, settings.name, wanted, verbatim)))
         if settings.name == "text" and _takes_text(config):
-            return pd.DataFrame({"text": packed([shard.text.item() for shard in shards], config)})
+            with _naming(f"data.root: {paths[0]}: "):
+                return pd.DataFrame({"text": packed([each.text.item() for each in shards], config)})
         return pd.concat(shards) if len(shards) > 1 else shards[0]
 
     with _naming(source):

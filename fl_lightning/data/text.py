@@ -126,7 +126,7 @@ def packed(documents: Iterable[str], config: Config) -> list[np.ndarray]:
         pieces += [np.array(ids, np.int32) for ids in rows]
     tokens = np.concatenate(pieces)
     if len(tokens) < size:
-        raise ValueError(f"a text has {len(tokens)} tokens, too few for data.max_tokens = {size}")
+        raise ValueError(f"it has {len(tokens)} tokens, too few for data.max_tokens = {size}")
     return list(tokens[: len(tokens) // size * size].reshape(-1, size))
 
 

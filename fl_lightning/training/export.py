@@ -136,8 +136,8 @@ def _write_transformer(
     # Half precision would round a regression's outputs, which are in the user's units.
     dtype = torch.float32 if task.name == "regression" else base.dtype
     options["dtype"] = str(dtype).removeprefix("torch.")
-    if not task.vocabulary:
-        options["ignore_mismatched_sizes"] = True  # the adapters bring their own head
+    if settings.is_own or not task.vocabulary:
+        options["ignore_mismatched_sizes"] = True  # the adapters bring the layers that were resized
     arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
     lines = [
         f"config = transformers.AutoConfig.from_pretrained({str(shown / _BASE_CONFIG)!r}{trust})",

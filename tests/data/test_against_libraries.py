@@ -10,11 +10,12 @@ import pytest
 from PIL import Image, ImageOps
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from fl_lightning.data import tables
+from fl_lightning.data import tables, text
 from fl_lightning.data.federation import load_federation
 from fl_lightning.data.sources import read_dataset
 from fl_lightning.settings.data import DataSettings
 from fl_lightning.settings.reader import read_config
+from fl_lightning.tasks.spec import TaskSpec
 from tests.tasks.jobs import BASE
 
 ROWS = 24
@@ -150,8 +151,13 @@ CHATS = [[{"role": "user", "content": t}, {"role": "assistant", "content": "1"}]
 def read_texts(monkeypatch, name, **settings):
     """Return the columns of the test set as they are handed to the tokenizer."""
     seen = []
-    monkeypatch.setattr(tables, "load_tokenizer", lambda _: range(9))
-    monkeypatch.setattr(tables, "tokenized", lambda texts, *_, **__: seen.append(texts))
+    monkeypatch.setattr(
+        tables,
+        "language_task",
+        lambda _: TaskSpec(0, 0, (), (), (), name="language-model", vocabulary=9),
+    )
+    monkeypatch.setattr(tables, "packed", lambda documents, _: documents * 2)
+    monkeypatch.setattr(text, "_tokenized", lambda texts, *_: seen.append(texts))
     job = {f"data.{key}": value for key, value in settings.items()}
     job |= {"data.name": name, "data.root": ".", "task.name": "language-model"}
     load_federation(
@@ -172,12 +178,12 @@ def test_prompts_responses_and_chats_reach_the_tokenizer_unchanged(suffix, monke
     assert read_texts(monkeypatch, name, messages="chat") == [CHATS]
 
 
-def test_each_line_of_a_text_file_is_an_example(monkeypatch):
+def test_a_text_file_is_packed_whole_with_its_blank_lines(monkeypatch):
     for split in ("train", "test"):
         Path(f"{split}.txt.gz").write_bytes(
             gzip.compress("\r\n\r\n".join(TEXTS).encode("utf-8-sig"))
         )
-    assert read_texts(monkeypatch, "text") == [TEXTS]
+    assert read_texts(monkeypatch, "text") == [["\n\n".join(TEXTS)] * 2]
 
 
 PHOTO = Image.fromarray(RANDOM.integers(256, size=(6, 8, 4), dtype=np.uint8))

@@ -1,5 +1,6 @@
 import json
 import sys
+import textwrap
 
 import huggingface_hub
 import peft
@@ -13,11 +14,13 @@ from fl_lightning.cli.main import main
 from fl_lightning.data.federation import load_federation
 from fl_lightning.data.items import predict
 from fl_lightning.models.build import build_model
+from fl_lightning.runs.folder import RunFolder
 from fl_lightning.settings.reader import read_config
 from fl_lightning.tasks.base import build_task
+from fl_lightning.training.export import export_model
 from tests.jobs import outcome
 from tests.tasks import checkpoints as tiny
-from tests.tasks.jobs import BASE, run, sentences, text_job
+from tests.tasks.jobs import BASE, run, save_checkpoint, sentences, text_job
 
 DATA = sentences(24)[:16], sentences(24)[16:]
 CLASSES = ["cat", "dog", "owl"]
@@ -240,6 +243,31 @@ def test_a_hugging_face_dataset_of_texts_is_the_same_job_as_its_csv(tmp_path):
 def test_a_job_that_cannot_work_is_refused(overrides, cause, tmp_path):
     with pytest.raises(fl_lightning.InputError, match=cause):
         run(text_job(tmp_path, "bert", 0) | overrides)
+
+
+TOKENS = torch.randint(14, (8, 5), generator=torch.Generator().manual_seed(0))
+
+
+def adapters_on_a_checkpoint():
+    base = transformers.AutoModelForCausalLM.from_pretrained("own")
+    return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+
+
+def adapters_on_no_checkpoint():
+    config = transformers.GPT2Config(vocab_size=14, n_embd=8, n_layer=1, n_head=2)
+    base = transformers.GPT2LMHeadModel(config)
+    return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+
+
+@pytest.mark.parametrize("make", [adapters_on_a_checkpoint, adapters_on_no_checkpoint])
+def test_the_export_of_a_users_own_peft_model_gives_its_score(make, tmp_path):
+    save_checkpoint(tmp_path / "own", "gpt2")
+    rows = [{"input_ids": ids, "labels": ids} for ids in TOKENS]
+    result = run({"train.rounds": 1}, data=(rows, rows), model=make)
+    printed = export_model(RunFolder(result.folder), tmp_path / "out", {"model.name": make})
+    exec(textwrap.dedent(printed), names := {"transformers": transformers, "peft": peft})
+    loss = names["model"](input_ids=TOKENS, labels=TOKENS).loss.item()
+    assert loss == pytest.approx(result.metrics[-1]["loss"], rel=1e-5)
 
 
 def test_any_other_model_is_exported_as_a_state_dict_with_its_encoding(tmp_path, monkeypatch):
