@@ -29,6 +29,13 @@ class Client(ABC, Generic[S]):
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         self.config, self.model, self.device = config, model, device
         self.settings = cast(S, config.method)
+        self.memory = Store()
+        """The store of the client that is being answered."""
+
+    def serve(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:
+        """Call `respond`. Training keeps a client's optimizer in its store, whatever the method."""
+        self.memory = state
+        return self.respond(payload, round_, shard, state)
 
     @abstractmethod
     def respond(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:

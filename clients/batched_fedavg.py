@@ -20,6 +20,7 @@ from .batched import BatchedClient, Replies
 from .cohort import Cohort, Member
 from .fedavg import FedAvgClient
 from .team import Team, Turn
+from .whole_model import OPTIMIZER
 
 
 class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
@@ -30,13 +31,14 @@ class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
         started: dict[Member, tuple[Replica, Turn]] = {}
         for turn in turns:
             if replica := self.receive(*turn):
-                member = Member(turn.shard, Batches(turn.shard, round_), replica.weights)
+                moments = dict(turn.state.pop(OPTIMIZER) or {})
+                member = Member(turn.shard, Batches(turn.shard, round_), replica.weights, moments)
                 started[member] = replica, turn
             else:
                 yield turn.shard.client, partial(dict, stale=turn.payload["base"])
         in_training(self.model)
-        team.begin(list(started))
-        steps = list(self._steps(team, round_))
+        team.begin(list(started), round_)
+        steps = list(self._steps(team))
         totals = dict.fromkeys(started, np.float32(0))
         for (members, _), sums in zip(steps, to_host([sums for _, sums in steps]), strict=True):
             for member, loss in zip(members, sums.numpy(), strict=True):
@@ -45,7 +47,7 @@ class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
             reply = partial(self._reply, member, float(total), *started[member], round_)
             yield member.shard.client, reply
 
-    def _steps(self, team: Team, round_: int) -> Iterator[tuple[Sequence[Member], Tensor]]:
+    def _steps(self, team: Team) -> Iterator[tuple[Sequence[Member], Tensor]]:
         """Train, and yield the members of each cohort's step with their summed losses."""
         while team.members:
             plans, targets = team.plans(team.step)
@@ -54,7 +56,7 @@ class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
             for cohort, plan, own in zip(team.cohorts, moved, moved[len(plans) :], strict=False):
                 losses = self._mean_losses(team, cohort, team.inputs(plan), own)
                 losses.sum().backward()
-                cohort.step(round_)
+                team.update(cohort)
                 yield cohort.members, losses.detach().float() * (len(own) // len(losses))
             team.advance()
 
@@ -68,5 +70,7 @@ class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
         self, member: Member, total_loss: float, replica: Replica, turn: Turn, round_: int
     ) -> Payload:
         assign(self.tensors, member.weights)
+        if self.config.train.optimizer_copies(self.config.data.clients):
+            turn.state.put(OPTIMIZER, member.momentum)
         opening = self.opening(total_loss, sum(member.batches.sizes), member.shard)
         return opening | self.upload(replica, turn.payload, round_, turn.shard, turn.state)

@@ -36,7 +36,7 @@ class BatchedSplitClient(BatchedClient[SplitSettings], SplitClient):
     def work(self, team: Team, turns: Sequence[Turn], round_: int) -> Replies:
         turn_of = {turn.shard.client: turn for turn in turns}
         if opens_round := "gradients" not in turns[0].payload:
-            team.begin(self._members(team, turns, round_))
+            team.begin(self._members(team, turns, round_), round_)
         awaiting = [] if opens_round else self._sent.pop(team)
         gradients = [self._gradients(cohort, sent, turn_of) for cohort, sent in awaiting]
         plans, targets = team.plans(0 if opens_round else team.step + 1)
@@ -45,7 +45,7 @@ class BatchedSplitClient(BatchedClient[SplitSettings], SplitClient):
         for (cohort, sent), gradient in zip(awaiting, moved[len(plans) :], strict=True):
             if sent.requires_grad:  # or the whole front is frozen
                 self.fabric.backward(sent, gradient)
-            cohort.step(round_)
+            team.update(cohort)
         for member in [] if opens_round else team.advance():
             shard, since = member.shard, self._received.pop(member.shard.client)
             turn_of[shard.client].state.keep("momentum", member.momentum)

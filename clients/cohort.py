@@ -48,10 +48,10 @@ class Cohort(LightningModule):
         inputs = inputs.clone(memory_format=self._layout) if inputs.dim() == 4 else inputs
         return one_after_another(self.layers(inputs), len(self.members))
 
-    def step(self, round_: int) -> None:
+    def step(self, lr: float) -> None:
         if self._settings.clip_norm:
             self._clip(self._settings.clip_norm)
-        self.optimizer.step(self._settings.lr * self._settings.lr_factor(round_))
+        self.optimizer.step(lr)
 
     def _clip(self, most: float) -> None:
         """Do for each member what `clip_grad_norm_` does."""

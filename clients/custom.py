@@ -36,6 +36,7 @@ class CustomClient(Client[MethodSettings]):
 
     def train(self, weights: Tensors, round_: int, shard: Shard) -> Payload:
         """Train `tensors`, starting from `weights`. Return the count and loss that open a reply."""
+        self._training.memory = self.memory
         if self.tensors is self._training.tensors:
             return self._training.train(weights, round_, shard)
         reply = self._training.train({**self.tensors, **weights}, round_, shard)

@@ -5,6 +5,8 @@ import torch
 from fl_lightning.codecs.payload import Payload, decode_count, encode_number, part
 from fl_lightning.data.batches import InOrder, Shard
 from fl_lightning.data.items import predict
+from fl_lightning.data.lazy import datamodule_in
+from fl_lightning.models.lightning_module import testing
 from fl_lightning.models.tensors import assign
 from fl_lightning.settings.whole_model import DAdaQuantSettings
 from fl_lightning.tasks.base import build_task
@@ -26,13 +28,16 @@ class DAdaQuantClient(FedAvgClient[DAdaQuantSettings]):
 
     @torch.no_grad()
     def _loss(self, shard: Shard) -> float:
-        self.model.eval()
         total, size = torch.zeros((), device=self.device), self.config.train.batch_size
         draw, terms = shard.draw("received loss"), torch.zeros_like(total)
         task = build_task(shard.task)
-        with draw.as_default(self.device):
+        datamodule = datamodule_in(shard.examples.inputs)
+        with (
+            draw.as_default(self.device),
+            testing(self.model, self.config, self.device, datamodule) as prepare,
+        ):
             for batch in InOrder(shard.examples, shard.normalise, size, draw):
-                scores, targets = predict(self.model, batch, task)
+                scores, targets = predict(self.model, prepare(batch), task)
                 sums, counts = task.summed_losses(scores, targets)
                 total, terms = total + sums.sum(), terms + counts.sum()
         require_finite([total])

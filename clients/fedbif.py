@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from fl_lightning.codecs.codes import write_codes
 from fl_lightning.codecs.payload import Payload, checksum, decode_count, read_plain, write_plain
 from fl_lightning.data.batches import Shard
+from fl_lightning.data.lazy import examples_an_epoch
 from fl_lightning.link.meter import coding
 from fl_lightning.link.store import Store
 from fl_lightning.models.custom import lightning_package
@@ -84,8 +85,10 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
 
     def _hook(self, bits: dict[str, VirtualBits], round_: int, shard: Shard) -> StepHook:
         train = self.config.train
-        if train.optimizer == "sgd" and not lightning_package(self.model):
-            return SgdOnBits(bits, train.rates(round_, train.steps(len(shard))), train)
+        is_plain_sgd = train.optimizer == "sgd" and not lightning_package(self.model)
+        if is_plain_sgd and not train.optimizer_copies(self.config.data.clients):
+            steps = train.steps(examples_an_epoch(shard.examples.inputs, train.batch_size))
+            return SgdOnBits(bits, train.rates(round_, steps), train)
         return LentBits(bits)
 
     def _read(self, payload: Payload, active: range, held: Tensors) -> _Decoded:

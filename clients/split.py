@@ -159,7 +159,8 @@ class SplitClient(Client[SplitSettings]):
         if sent.requires_grad:  # or the whole front is frozen
             self.fabric.backward(sent, gradients)
         clip_gradients(live.front.parameters(), self.config.train)
-        live.front.optimizer.step(self.config.train.lr * self.config.train.lr_factor(round_))
+        settings, steps = self.config.train, len(cast(Batches, live.batches))
+        live.front.optimizer.step(settings.lr * settings.lr_factor(round_, step, steps))
 
     def _revive(self, shard: Shard, state: Store) -> _Live:
         layers = self.front_of(shard.client)

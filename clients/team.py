@@ -42,11 +42,12 @@ class Team:
         self._starts = dict(zip((shard.client for shard in shards), starts, strict=False))
         self.members: list[Member] = []
         self.cohorts: list[Cohort] = []
-        self.step = 0
+        self.step = self._round = 0
 
-    def begin(self, members: Sequence[Member]) -> None:
+    def begin(self, members: Sequence[Member], round_: int) -> None:
         """Start a round with members whose tensors are on the host."""
         self.members, self.cohorts, self.step = list(members), [], 0
+        self._round = round_
         owners = [own for member in members for own in (member.weights, member.momentum)]
         distinct = {id(t): t for own in owners for t in own.values() if t.dim()}
         moved = dict(zip(distinct, to_device([*distinct.values()], self.device), strict=True))
@@ -65,11 +66,19 @@ class Team:
         self._regroup()
         return done
 
+    def update(self, cohort: Cohort) -> None:
+        """Take a cohort's optimizer step."""
+        cohort.step(self._rate(cohort.members[0], self.step))
+
+    def _rate(self, member: Member, step: int) -> float:
+        settings = self._config.train
+        return settings.lr * settings.lr_factor(self._round, step, len(member.batches))
+
     def _alike(self, step: int) -> list[tuple[Member, ...]]:
-        alike: defaultdict[tuple[int, int], list[Member]] = defaultdict(list)
+        alike: defaultdict[tuple[int, int, float], list[Member]] = defaultdict(list)
         for member in self.members:
             if step < len(sizes := member.batches.sizes):
-                alike[sizes[step], member.earlier_steps].append(member)
+                alike[sizes[step], member.earlier_steps, self._rate(member, step)].append(member)
         return [tuple(members) for members in alike.values()]
 
     def _regroup(self) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fl_lightning.data.batches import Batches
 from fl_lightning.data.items import Batch, predict
 from fl_lightning.models.optimizer import AdamW, Sgd
+from fl_lightning.models.tensors import trained_names
 from fl_lightning.settings.train import TrainSettings
 from fl_lightning.tasks.base import Task
 
@@ -59,10 +60,11 @@ class Clipping(StepHook):
         nn.utils.clip_grad_norm_(parameters.values(), self._norm)
 
 
-def hooks_for(settings: TrainSettings, received: Parameters) -> list[StepHook]:
+def hooks_for(settings: TrainSettings, model: nn.Module) -> list[StepHook]:
     """Return the hooks that `[train]` asks for, whatever the method."""
     hooks: list[StepHook] = []
     if settings.proximal:
+        received = {name: model.get_parameter(name) for name in trained_names(model)}
         hooks.append(ProximalTerm(received, settings.proximal))
     if settings.clip_norm:
         hooks.append(Clipping(settings.clip_norm))
@@ -82,7 +84,11 @@ def after_step(hooks: Sequence[StepHook], parameters: Parameters) -> None:
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+    return {
+        name: tensor
+        for name, tensor in model.named_parameters()
+        if tensor.requires_grad and tensor.numel()
+    }
 
 
 class Learner(LightningModule):

@@ -1,22 +1,31 @@
 """Clients that train the whole model for a round."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload, encode_count, encode_number
 from fl_lightning.data.batches import Batches, Shard
+from fl_lightning.data.lazy import examples_an_epoch
+from fl_lightning.errors import InputError
+from fl_lightning.link.store import Store
 from fl_lightning.models.custom import in_training, lightning_package
+from fl_lightning.models.lightning_module import fitted
 from fl_lightning.models.lightning_setup import fabric_on
 from fl_lightning.models.optimizer import build_optimizer
-from fl_lightning.models.tensors import assign, tensors_of
+from fl_lightning.models.snapshot import Changes, Snapshot
+from fl_lightning.models.tensors import assign, checksums, frozen_parameters, tensors_of
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.base import build_task
 
 from .base import Client, S, require_finite
-from .custom_training import fit_own
-from .training import Learner, StepHook, hooks_for, train, trainable
+from .own_steps import StepWatch, stretch_of
+from .training import Learner, StepHook, hooks_for, train
+
+OPTIMIZER = "optimizer"
+"""The slot of a client's store that has the state of our SGD or AdamW."""
 
 
 class LocalTraining:
@@ -28,7 +37,9 @@ class LocalTraining:
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         self.config, self.model, self.device = config, model, device
         self.tensors = tensors_of(model)
-        self._frozen = {n: p for n, p in model.named_parameters() if not p.requires_grad}
+        self.memory = Store()
+        self._frozen = frozen_parameters(model)
+        self._frozen_marks = self._marks()
         self._fabric = fabric_on(device, config.train.precision)
 
     def train(
@@ -41,30 +52,82 @@ class LocalTraining:
     ) -> Payload:
         """Train `tensors`, starting from `weights`. Return the count and loss that open a reply."""
         assign(self.tensors, weights)
-        versions = {name: tensor._version for name, tensor in self._frozen.items()}
+        settings, examples = self.config.train, shard.examples
+        batches = Batches(shard, round_, examples_an_epoch(examples.inputs, settings.batch_size))
+        hooks = [*hooks_for(settings, self.model), *hooks]
+        fit = self._fit_by_trainer if lightning_package(self.model) else self._fit
         self.model.zero_grad()
         with shard.draw("dropout", round_).as_every_default(self.device):
-            total, count = self._fit(round_, shard, hooks)
+            total, count = fit(batches, round_, shard, hooks)
         self.model.zero_grad()
-        for name, parameter in self._frozen.items():
-            if parameter._version != versions[name]:
-                raise RuntimeError(f"{name} was frozen, and so is never sent, but it has changed")
-        if self.config.model.is_own:
-            self._follow_the_model()
+        for name, mark in self._marks().items():
+            if mark != self._frozen_marks[name]:
+                raise InputError(
+                    f"{name} was frozen, and so is never sent, but it has changed; leave its "
+                    "requires_grad on in __init__, and freeze it in on_train_epoch_start"
+                )
         return self.opening(total, count, shard)
 
+    def _marks(self) -> dict[str, int]:
+        """Return numbers that change with the frozen values. Only a user's code writes `.data`."""
+        return checksums(self._frozen) if self.config.model.is_own else {}
+
     def _fit(
-        self, round_: int, shard: Shard, hooks: Sequence[StepHook]
+        self, batches: Batches, round_: int, shard: Shard, hooks: Sequence[StepHook]
     ) -> tuple[Tensor | float, int]:
         """Take a round's steps, and return the examples' summed loss and their number."""
-        settings, batches = self.config.train, Batches(shard, round_)
-        hooks = [*hooks_for(settings, trainable(self.model)), *hooks]
-        if package := lightning_package(self.model):
-            return fit_own(self.model, package, batches, self.device, settings, round_, hooks)
-        learner = Learner(in_training(self.model), build_task(shard.task), self._fabric)
-        optimizer = build_optimizer(self.model.parameters(), settings)
-        rates = settings.rates(round_, len(batches))
-        return train(learner, batches, hooks, optimizer, rates)
+        settings = self.config.train
+        is_kept = settings.optimizer_copies(self.config.data.clients) > 0
+        in_training(self.model)
+        with self._clients_own_state():
+            learner = Learner(self.model, build_task(shard.task), self._fabric)
+            optimizer = build_optimizer(self.model.parameters(), settings)
+            if is_kept and (kept := self.memory.pop(OPTIMIZER)):
+                optimizer.load(kept)
+                del kept
+            rates = settings.rates(round_, len(batches))
+            outcome = train(learner, batches, hooks, optimizer, rates)
+        if is_kept:
+            self.memory.put(OPTIMIZER, {n: t.cpu() for n, t in optimizer.used_state().items()})
+        return outcome
+
+    def _fit_by_trainer(
+        self, batches: Batches, round_: int, shard: Shard, hooks: Sequence[StepHook]
+    ) -> tuple[Tensor | float, int]:
+        watch = StepWatch(batches, self.config.train, round_, hooks)
+        stretch = stretch_of(shard, batches, round_, self._kept_changes(), watch)
+        with fitted(self.model, self.config, self.device, stretch) as changes:
+            self._keep(changes)
+        watch.finish()
+        return watch.loss_sum, watch.examples
+
+    @contextmanager
+    def _clients_own_state(self) -> Iterator[None]:
+        """Give a user's plain module the Python state that this client's training left it with."""
+        if not self.config.model.is_own:
+            yield
+            return
+        snapshot = Snapshot(self.model)
+        try:
+            if earlier := self._kept_changes():
+                snapshot.apply(earlier, self.device)
+            yield
+            snapshot.collect_weights()
+            self._keep(snapshot.changes())
+        finally:
+            snapshot.restore()
+
+    def _kept_changes(self) -> Changes | None:
+        if description := self.memory.get("module"):
+            return Changes(description, self.memory.get("module-tensors") or {})
+        return None
+
+    def _keep(self, changes: Changes | None) -> None:
+        for slot, value in zip(("module", "module-tensors"), changes or (None, None), strict=True):
+            if value:
+                self.memory.put(slot, value)
+            else:
+                self.memory.pop(slot)
 
     def opening(self, total_loss: Tensor | float, count: int, shard: Shard) -> Payload:
         """Check the trained `tensors`, and return the count and the mean loss that open a reply."""
@@ -73,18 +136,6 @@ class LocalTraining:
         # A module's step may return no loss.
         told = {"loss": encode_number(float(loss))} if count else {"no-loss": b""}
         return {"examples": encode_count(len(shard))} | told
-
-    def _follow_the_model(self) -> None:
-        """A model may assign new buffers as it trains. New parameters would never be sent."""
-        now = tensors_of(self.model)
-        if now.keys() != self.tensors.keys() or any(
-            isinstance(old, nn.Parameter) and now[name] is not old
-            for name, old in self.tensors.items()
-        ):
-            raise RuntimeError(
-                "the model replaced, froze or thawed layers in training; do so in __init__"
-            )
-        self.tensors.update(now)
 
 
 class WholeModelClient(LocalTraining, Client[S]):

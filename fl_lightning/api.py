@@ -30,8 +30,8 @@ def run(
         overrides: Settings by their dotted names, such as ``{"train.rounds": 20}``.
         out: The run folder to create. By default, a new one under ``runs/``.
         model: An ``nn.Module``, or a class or function that makes one. It is copied, not trained.
-        data: ``(train, test)``, one ``Dataset``, or a function that returns either. ``train`` may
-            be a list with a ``Dataset`` for each client.
+        data: ``(train, test)``, one ``Dataset``, a ``LightningDataModule``, or a function that
+            returns one of these. ``train`` may be a list with a ``Dataset`` for each client.
         method: A ``Codec``, as a class or an instance, or a ``Method``.
         loggers: Lightning loggers for each round's metrics, or ``"tensorboard"``.
 

@@ -78,6 +78,7 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
         self.fronts = Fronts(front_codec, trained_names(front))
         self.counts: dict[int, Tensor] = {}
         """The class counts of each client that has sent them."""
+        self._steps = max(len(self._batch_sizes(client)) for client in range(len(self.group_of)))
 
     def run_round(self, round_: int, grid: Grid) -> Metrics:
         """Make one exchange a step: the last step's gradients down, this one's activations up."""
@@ -146,7 +147,7 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
         activations, joined = self._joined(batches, rows)
         with Draw(self.config.seed, "dropout", round_, step).as_default(self.device):
             losses = self.losses(joined)
-        self.back.step(losses.mean(), round_)
+        self.back.step(losses.mean(), self.config.train.lr_factor(round_, step, self._steps))
         # Only now does the host wait for the device.
         total, gradients = to_host([losses.detach().sum(), cast(Tensor, activations.grad)])
         if not math.isfinite(total):

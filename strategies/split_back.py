@@ -30,12 +30,12 @@ class Back:
         with at_precision(self.device, self._settings.precision):
             return cast(Tensor, self._backs[str(width)](activations)).float()
 
-    def step(self, loss: Tensor, round_: int) -> None:
+    def step(self, loss: Tensor, lr_factor: float) -> None:
         settings = self._settings
         lr = settings.lr if settings.server_lr == "auto" else settings.server_lr
         loss.backward()
         clip_gradients(self._backs.parameters(), settings)
-        self._optimizer.step(lr * settings.lr_factor(round_))
+        self._optimizer.step(lr * lr_factor)
 
     def tensors(self, width: int) -> Tensors:
         return tensors_of(self._backs[str(width)])

@@ -99,7 +99,7 @@ def split_rounds(bench: Bench) -> Iterator[None]:
     calibration = offsets(counts, config.method.tau, config.method.count_floor)
     ends = [0, *itertools.accumulate(map(server.width_of.count, server.widths))]
     groups = dict(zip(server.widths, itertools.pairwise(ends), strict=True))
-    for round_ in itertools.count(1):
+    while True:
         for step in zip(*map(bench.batches, order), strict=True):
             outputs = [front(images) for front, (images, _) in zip(fronts, step, strict=True)]
             size, parts = len(outputs[0]), []
@@ -115,7 +115,7 @@ def split_rounds(bench: Bench) -> Iterator[None]:
                     for width, (first, last) in groups.items()
                 },
             )
-            server.back.step(server.losses(batch).mean(), round_)
+            server.back.step(server.losses(batch).mean(), 1.0)
             for optimizer in optimizers:
                 optimizer.step(config.train.lr)
         yield

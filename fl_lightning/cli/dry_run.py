@@ -14,7 +14,7 @@ def print_job(config: Config) -> None:
     federation = federation_for(config)
     task = federation.task
     held_out = ", ".join(f"{len(e):,} {name}" for name, e in federation.held_out.items())
-    inspect_model(config, federation)
+    config = inspect_model(config, federation)
     require_startable(config, federation)
     shape = task.input_shape if task.shape is not None else (task.height, task.width, task.channels)
     labels = f"in {task.outputs} classes" if task.has_classes else f"for the task {task.name}"

@@ -113,6 +113,8 @@ class Shard:
     client: int
     examples: Examples
     normalise: Normalise
+    validation: Examples | None = None
+    """Its part of the job's validation split, for a LightningModule's `validation_step`."""
 
     def __len__(self) -> int:
         return len(self.examples)

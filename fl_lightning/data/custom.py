@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from fl_lightning.data.examples import Dataset, Examples
-from fl_lightning.data.forms import Parts, is_table, parts_of
+from fl_lightning.data.forms import Parts, is_datamodule, is_table, parts_of
 from fl_lightning.data.items import as_example, inputs_of, labels_of, tensors_in
 from fl_lightning.data.lazy import LazyDataset
 from fl_lightning.errors import InputError
@@ -29,11 +30,8 @@ def read_own(config: Config, node: int | None = None, *, keeps_labels: bool = Fa
 
     Batches have class numbers of int64, unless the model `keeps_labels` in the Dataset's form.
     """
-    settings, own = config.data, config.objects["data"]
-    with error_context("data.name", settings.name), Draw(config.seed, "data").as_every_default():
-        if callable(own) and not isinstance(own, torch_data.Dataset):
-            own = call_with(own, root=settings.root, clients=settings.clients, seed=config.seed)
-        parts = parts_of(own, settings.clients, node)
+    with error_context("data.name", config.data.name), Draw(config.seed, "data").as_every_default():
+        parts = parts_of(_given(config), config.data, node)
         if is_table(parts.train[0], config):
             from fl_lightning.data.tables import from_frames
 
@@ -41,29 +39,50 @@ def read_own(config: Config, node: int | None = None, *, keeps_labels: bool = Fa
         return _from_datasets(parts, config, holds_out=node is None, keeps_labels=keeps_labels)
 
 
+def datamodule_of(config: Config) -> Any:
+    """Return a job's LightningDataModule after its setup, or None for other data."""
+    with Draw(config.seed, "data").as_every_default():
+        if not (config.data.is_own and is_datamodule(own := _given(config))):
+            return None
+        parts_of(own, config.data, node=0)
+    return own
+
+
+def _given(config: Config) -> Any:
+    settings, own = config.data, config.objects["data"]
+    if callable(own) and not isinstance(own, torch_data.Dataset):
+        return call_with(own, root=settings.root, clients=settings.clients, seed=config.seed)
+    return own
+
+
 def _from_datasets(parts: Parts, config: Config, *, holds_out: bool, keeps_labels: bool) -> Dataset:
-    sets, tests = ([_indexable(each) for each in split] for split in (parts.train, parts.test))
-    names, named = _class_names([*sets, *tests]), next(iter(config.data.target), "")
+    given = {"train": parts.train, "test": parts.test, "validation": parts.validation}
+    sets = {split: list(map(_indexable, own)) for split, own in given.items() if own}
+    names, named = _class_names([*chain(*sets.values())]), next(iter(config.data.target), "")
     survey, column = LabelSurvey(), config.data.client_column
-    train = _read(sets, "training", survey, named, column)
-    test = _read(tests, "test", survey, named, column) if tests else train
-    if test.shapes != train.shapes and not train.lazy.collate:
-        raise InputError(f"training inputs have shape {train.shapes}, test inputs {test.shapes}")
+    found = {split: _read(own, split, parts, survey, named, column) for split, own in sets.items()}
+    train = found["train"]
+    for split, other in found.items():
+        if other.shapes != train.shapes and not train.lazy.collate:
+            raise InputError(
+                f"training inputs have shape {train.shapes}, {split} inputs {other.shapes}"
+            )
     try:
         name, doubt = survey.task_name(config.task.name), ""
     except AmbiguousTaskError as error:
         name, doubt = NO_TASK, str(error)
-    splits = [each.examples(name, names, keeps_labels) for each in (train, test)]
+    splits = {split: each.examples(name, names, keeps_labels) for split, each in found.items()}
     if name == "classification" and not survey.shape:  # they may have been numbered anew
-        survey.highest = max(int(each.labels.max()) for each in splits)
+        survey.highest = max(int(each.labels.max()) for each in splits.values())
     task = replace(
         TaskSpec.of_tensors(train.lone_input, ()), label_key=named, keeps_labels=keeps_labels
     )
     task = survey.described(task, name, names)
-    dataset = Dataset(splits[0], splits[1], task.classes, task, doubt=doubt)
-    owners = parts.owners(config, train.clients, test.clients if tests else [])
-    dataset = replace(dataset, **owners._asdict())
-    if tests or not holds_out:
+    test, tested = (splits["test"], found["test"].clients) if parts.test else (splits["train"], [])
+    dataset = Dataset(splits["train"], test, task.classes, task, doubt=doubt)
+    owners = parts.owners(config, train.clients, tested)
+    dataset = replace(dataset, validation=splits.get("validation"), **owners._asdict())
+    if parts.test or not holds_out:
         return dataset
     return dataset.with_test_set(config.seed)
 
@@ -106,11 +125,18 @@ class _Split:
         return Examples(lazy, torch.stack(self.labels) if is_number else torch.zeros(count))
 
 
-def _read(sets: list[Any], name: str, survey: LabelSurvey, named: str, column: str) -> _Split:
+def _read(
+    sets: list[Any], split: str, parts: Parts, survey: LabelSurvey, named: str, column: str
+) -> _Split:
+    name = "training" if split == "train" else split
     dataset: Any = torch_data.ConcatDataset(sets)
     if not len(dataset):
         raise InputError(f"the {name} set is empty")
-    collate = getattr(_whole_set(sets[0]), "collate_fn", None)
+    collate = (
+        parts.collates.get(split)
+        if parts.source
+        else getattr(_whole_set(sets[0]), "collate_fn", None)
+    )
     digest, label_digest, before = hashlib.sha256(), hashlib.sha256(), default_states()
     labels, clients = [], []
     stack: Tensor | None = None
@@ -123,7 +149,7 @@ def _read(sets: list[Any], name: str, survey: LabelSurvey, named: str, column: s
             _require_keys(raw, named, column)
             shapes, lone = [tuple(tensor.shape) for tensor in tensors], _one_input(item, named)
             label_shape = _shape_of(label)
-            is_pair = not (collate or isinstance(item, dict))
+            is_pair = not (collate or isinstance(item, dict) or parts.source)
             if is_pair and lone is not None and label is not None:
                 fits = (lone.nbytes + label.nbytes * (label.numel() > 1)) * len(
                     dataset
@@ -147,7 +173,7 @@ def _read(sets: list[Any], name: str, survey: LabelSurvey, named: str, column: s
     is_seeded = _repeats(dataset, collate, named)
     is_fixed = is_seeded and default_states() == before  # or its transforms are random
     lazy = LazyDataset(dataset, np.arange(len(dataset)), digest.digest() if is_seeded else b"")
-    lazy = replace(lazy, label_key=named, collate=collate)
+    lazy = replace(lazy, label_key=named, collate=collate, source=parts.source)
     lone, stack = None if collate else lone, stack if is_fixed else None
     return _Split(sets, lazy, shapes, lone, stack, labels, label_digest.digest(), clients)
 

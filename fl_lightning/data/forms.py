@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,8 +11,12 @@ from natsort import natsorted
 from torch import Tensor
 from torch.utils import data as torch_data
 
+from fl_lightning.data.items import lightning_base, overrides
+from fl_lightning.data.lazy import Source
+from fl_lightning.data.partitions import choose_splits
 from fl_lightning.errors import InputError
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.data import DataSettings
 
 _TEST_KEYS = ("test", "validation", "valid", "val")
 
@@ -34,6 +39,9 @@ class Parts:
     names: tuple[str, ...] = ()
     has_client_tests: bool = False
     validation: list[Any] = field(default_factory=list)
+    collates: Mapping[str, Any] = field(default_factory=dict)
+    """The `collate_fn` of each split's loader, where that is not torch's default."""
+    source: Source | None = None
 
     def owners(self, config: Config, train: Sequence[str], test: Sequence[str]) -> Owners:
         """`train` and `test` hold each example's entry in `data.client_column`, if there is one."""
@@ -52,11 +60,14 @@ class Parts:
         return Owners(own, tested if self.has_client_tests else None, tuple(names))
 
 
-def parts_of(own: Any, clients: int, node: int | None = None) -> Parts:
+def parts_of(own: Any, settings: DataSettings, node: int | None = None) -> Parts:
     """For a `node`, return only what it trains on."""
-    if isinstance(own, list) and len(own) == clients == 2:
+    if is_datamodule(own):
+        return _from_datamodule(own, settings.takes_validation, is_training_only=node is not None)
+    if isinstance(own, list) and len(own) == settings.clients == 2:
         raise InputError("a list of two could be two clients; give (train, test) as a tuple")
-    train, test = map(_partitions, _splits(own))
+    splits = {name: _partitions(it) for name, it in _splits(own, settings.takes_validation).items()}
+    train, test, validation = map(splits.get, ("train", "test", "validation"))
     if isinstance(train, Mapping) and isinstance(test, Mapping) and train.keys() == test.keys():
         test = {name: test[name] for name in train}
     elif isinstance(test, Mapping):  # they belong to others than the clients
@@ -67,34 +78,87 @@ def parts_of(own: Any, clients: int, node: int | None = None) -> Parts:
     tests = [] if test is None else _shares(test) or [test]
     is_paired = len(tests) == len(shares) > 1 and not isinstance(test, _Unowned)
     names = tuple(map(str, train)) if isinstance(train, Mapping) else ()
-    return Parts(shares or [train], tests, bool(shares), names, is_paired)
+    validations = [] if validation is None else _shares(validation) or [validation]
+    return Parts(shares or [train], tests, bool(shares), names, is_paired, validations)
+
+
+def is_datamodule(value: object) -> bool:
+    return lightning_base(value, "LightningDataModule") is not None
+
+
+def _from_datamodule(datamodule: Any, validates: bool, *, is_training_only: bool) -> Parts:
+    """Go through its hooks in the order of a Trainer's `fit` and then `test`."""
+    datamodule.prepare_data()
+    datamodule.setup("fit")
+    loaders = {"train": datamodule.train_dataloader()}
+    offered = {n for n in ("val", "test") if overrides(datamodule, f"{n}_dataloader")}
+    chosen = choose_splits(() if is_training_only else offered, validates)
+    for split, name in sorted(chosen.items(), key=lambda item: item[1] == "test"):
+        if name == "test":
+            datamodule.setup("test")
+        loaders[split] = getattr(datamodule, f"{name}_dataloader")()
+    sets = {split: [_dataset_of(loader, split)] for split, loader in loaders.items()}
+    return Parts(
+        sets["train"],
+        sets.get("test", []),
+        validation=sets.get("validation", []),
+        collates={
+            split: loader.collate_fn
+            for split, loader in loaders.items()
+            if loader.collate_fn is not torch_data.default_collate
+        },
+        source=Source(datamodule, loaders["train"].batch_size, loaders["train"].drop_last),
+    )
+
+
+def _dataset_of(loader: Any, split: str) -> Any:
+    if not isinstance(loader, torch_data.DataLoader):
+        raise InputError(
+            f"its {split} loader must be one DataLoader, not a {type(loader).__name__}"
+        )
+    dataset, sampler = loader.dataset, loader.sampler
+    if loader.batch_size is None:
+        raise InputError(f"its {split} loader needs a batch_size: batches are made here")
+    if isinstance(sampler, torch_data.SubsetRandomSampler):
+        return torch_data.Subset(dataset, list(map(int, sampler.indices)))
+    is_whole = type(sampler) is torch_data.SequentialSampler or (
+        type(sampler) is torch_data.RandomSampler
+        and not sampler.replacement
+        and len(sampler) == len(dataset)  # type: ignore[arg-type]
+    )
+    if not (is_whole or isinstance(dataset, torch_data.IterableDataset)):
+        raise InputError(
+            f"its {split} loader has a {type(sampler).__name__}, but each client passes once over "
+            "its own examples; weight the loss, or give a Subset"
+        )
+    return dataset
 
 
 class _Unowned(list[Any]):
     """Test sets whose names are not the clients'."""
 
 
-def _splits(own: Any) -> tuple[Any, Any]:
+def _splits(own: Any, validates: bool) -> dict[str, Any]:
+    """Return ``train``, and ``test`` and ``validation`` where there are any."""
     if hasattr(own, "load_split"):  # a FederatedDataset, which loads its splits on first use
         own.load_partition(0, "train")
+        splits = {"train": own.partitioners["train"]}
         for key in _TEST_KEYS:
-            try:
-                return own.partitioners["train"], own.load_split(key)
-            except ValueError:
-                continue
-        return own.partitioners["train"], None
+            with suppress(ValueError):
+                splits[key] = own.load_split(key)
+        own = splits
     if isinstance(own, Mapping) and "train" in own:
         keys = [key for key in _TEST_KEYS if key in own]
-        labelled = (key for key in keys if not _is_unlabelled(own[key]))
+        chosen = choose_splits(keys, validates, lambda key: not _is_unlabelled(own[key]))
         if keys or len(own) == 1:
-            return own["train"], own[next(labelled, keys[0])] if keys else None
+            return {"train": own["train"]} | {split: own[key] for split, key in chosen.items()}
     if isinstance(own, tuple | list) and len(own) == 2 and all(map(_holds_examples, own)):
-        return own[0], own[1]
+        return {"train": own[0], "test": own[1]}
     if _holds_examples(own) and not isinstance(own, tuple | list | Mapping):
-        return own, None
+        return {"train": own}
     raise InputError(
-        "the data must be (train, test) or one Dataset, where train is a Dataset or a list of one "
-        f"for each client; this is a {type(own).__name__}"
+        "the data must be (train, test), one Dataset or a LightningDataModule, where train is a "
+        f"Dataset or a list of one for each client; this is a {type(own).__name__}"
     )
 
 

@@ -20,7 +20,23 @@ from fl_lightning.tasks.base import IGNORED, Task
 LABEL_KEYS = ("label", "labels", "target", "y", "fine_label")
 _NO_INPUTS = ("id", "idx", "index")
 
+BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+"""Those by which a LightningModule or a LightningDataModule changes a batch, in order."""
+_LIGHTNINGS = ("lightning.pytorch.core", "pytorch_lightning.core")
+
 Batch = Any
+
+
+def lightning_base(value: object, *names: str) -> type | None:
+    """Return an object's base class of one of these names, in either of Lightning's packages."""
+    bases = (cls for cls in type(value).__mro__ if cls.__module__.startswith(_LIGHTNINGS))
+    return next((cls for cls in bases if cls.__name__ in names), None)
+
+
+def overrides(value: object, hook: str) -> bool:
+    """Return whether this is a LightningModule or a LightningDataModule that defines a hook."""
+    base = lightning_base(value, "LightningModule", "LightningDataModule")
+    return base is not None and getattr(type(value), hook) is not getattr(base, hook)
 
 
 def label_key(item: Any, named: str = "") -> Any:
@@ -131,4 +147,9 @@ def output_of(model: nn.Module, batch: Batch, named: str = "") -> Tensor:
 def predict(model: nn.Module, batch: Batch, task: Task) -> tuple[Tensor, Tensor]:
     """Return a batch's scores and targets."""
     named = task.spec.label_key
-    return task.scores(output_of(model, batch, named)), task.targets(labels_of(batch, named))
+    output = output_of(model, batch, named)
+    if task.spec.final_layer == "softmax":
+        output = output.clamp(min=torch.finfo(output.dtype).tiny).log()
+    elif task.spec.final_layer == "sigmoid":
+        output = output.logit(torch.finfo(output.dtype).eps)
+    return task.scores(output), task.targets(labels_of(batch, named))

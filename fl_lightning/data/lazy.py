@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,14 @@ from torch.utils.data import default_collate
 
 from fl_lightning.data.items import Batch, as_example, label_key
 from fl_lightning.seeding import Draw
+
+
+class Source(NamedTuple):
+    """The LightningDataModule that a Dataset came from, and how its training loader batches."""
+
+    datamodule: Any
+    batch_size: int
+    drop_last: bool
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class LazyDataset:
     collate: Callable[[list[Any]], Batch] | None = None
     keeps_labels: bool = False
     """Whether a batch has the Dataset's own labels. A mask must share its image's random crop."""
+    source: Source | None = None
 
     def __getitem__(self, rows: slice | np.ndarray | Tensor) -> "LazyDataset":
         return replace(
@@ -43,6 +52,18 @@ class LazyDataset:
         if not self.keeps_labels:
             batch[label_key(batch, self.label_key)] = labels
         return _moved(batch, labels.device)
+
+
+def datamodule_in(inputs: Tensor | LazyDataset) -> Any:
+    return inputs.source.datamodule if isinstance(inputs, LazyDataset) and inputs.source else None
+
+
+def examples_an_epoch(inputs: Tensor | LazyDataset, batch_size: int) -> int:
+    """Return how many of a client's examples an epoch takes. A loader may drop a short batch."""
+    if not isinstance(inputs, LazyDataset):
+        return len(inputs)
+    count, drops = len(inputs.rows), inputs.source and inputs.source.drop_last
+    return count - count % batch_size if drops and count > batch_size else count
 
 
 def collated(items: list[Any], collate: Callable[[list[Any]], Batch] | None, named: str) -> Batch:

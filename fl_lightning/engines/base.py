@@ -152,7 +152,9 @@ class Engine(BaseGrid):
     ) -> tuple[float, Outcomes]:
         """Return a model's total loss and its outcomes, neither of which depends on the workers."""
         task, count = self.job.federation.task, len(self.job.federation.held_out[split])
-        size = test_batch_size(task)
+        size, config = test_batch_size(task), self.job.config
+        if config.model.is_external:  # only what fits in training is known to fit
+            size = min(size, config.train.batch_size)
         batches = [slice(start, start + size) for start in range(0, count, size)]
         each, payload = -(-len(batches) // self.workers), write_plain(weights)
         calls = [

@@ -43,7 +43,7 @@ def client_app(node_for: Callable[[Message, Context], AbstractContextManager[Nod
     def train(message: Message, context: Context) -> Message:
         with node_for(message, context) as node, coding_time() as stopwatch:
             payload = from_record(message.content)
-            payload = node.client.respond(payload, round_of(message), node.shard, node.state)
+            payload = node.client.serve(payload, round_of(message), node.shard, node.state)
             return reply(payload, message, stopwatch.seconds)
 
     return app

@@ -13,19 +13,22 @@ from typing import Any
 import numpy as np
 import torch
 from flwr.app import Context, Message, MessageType, RecordDict
+from torch import nn
 
 from fl_lightning.codecs.payload import Payload, borrow_plain
 from fl_lightning.data.batches import InOrder, Normalise, Shard, as_batch
+from fl_lightning.data.examples import Examples
 from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import predict
+from fl_lightning.data.lazy import datamodule_in
 from fl_lightning.engines.batching import BATCHED_CLIENTS, Batching
 from fl_lightning.engines.node import Node, client_app
 from fl_lightning.link.store import Store
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, meta_model, model_bytes, place
 from fl_lightning.models.devices import CPU, clients_device, device_name, own_device
-from fl_lightning.models.lightning_setup import logged_in_test
-from fl_lightning.models.tensors import assign, tensors_of
+from fl_lightning.models.lightning_module import logged_in_test, testing
+from fl_lightning.models.tensors import assign, copy_on_host, named_tensors, tensors_of
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
@@ -53,6 +56,15 @@ class Job:
     def model_bytes(self) -> int:
         return model_bytes(meta_model(self.config, self.federation.task))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Send a model that lies on a GPU from the host: a worker may have another GPU, or none."""
+        config, model = self.config, self.config.objects.get("model")
+        if isinstance(model, nn.Module) and not all(
+            t.is_cpu for t in named_tensors(model).values()
+        ):
+            config = config.holding(config.objects | {"model": copy_on_host(model)}, config.row)
+        return vars(self) | {"config": config}
+
     def retried(self) -> "Job":
         return replace(self, attempts=(*self.attempts, secrets.token_hex(8)))
 
@@ -73,6 +85,7 @@ class Worker:
         place(self._model, self._device, config.model)
         self._normalise = Normalise(task, self._device, row_major=config.model.is_own)
         self._held_out = {name: e.to(self._device) for name, e in job.federation.held_out.items()}
+        self._datamodule = datamodule_in(job.federation.train.inputs)
 
         teams = job.batching.teams
         client_class = import_object(
@@ -83,7 +96,7 @@ class Worker:
         self._contexts: dict[int, Context] = {}
         for client in clients:
             share = job.federation.share(client).to(CPU if teams else self._device)
-            shard = Shard(config, task, client, share, self._normalise)
+            shard = Shard(config, task, client, share, self._normalise, self._validation(client))
             self._nodes[client] = Node(method, shard, Store())
             node_id = FIRST_NODE_ID + client
             self._contexts[node_id] = Context(RUN_ID, node_id, {}, RecordDict(), {})
@@ -94,6 +107,11 @@ class Worker:
         self._app = client_app(
             lambda _, context: nullcontext(self._nodes[context.node_id - FIRST_NODE_ID])
         )
+
+    def _validation(self, client: int) -> Examples | None:
+        if examples := self._held_out.get("validation"):
+            return examples[client % len(examples) :: self._job.config.data.clients]
+        return None
 
     def handle(self, messages: Sequence[Message]) -> list[Message]:
         if self._job.batching.teams and messages[0].metadata.message_type == MessageType.TRAIN:
@@ -114,16 +132,17 @@ class Worker:
         """Return each batch's total loss, and each example's outcomes."""
         task, totals, outcomes = build_task(self._job.federation.task), [], []
         self._load(weights)
-        for rows in batches:
-            draw = Draw(self._job.config.seed, split, step=rows.start)
-            with draw.as_default(self._device):  # a user's model may draw even now
-                batch = as_batch(self._held_out[split][rows], self._normalise, draw)
-                scores, targets = predict(self._model, batch, task)
-            sums, terms = task.summed_losses(scores, targets)
-            totals.append(sums.sum())
-            outcomes.append(
-                {"loss": sums, "terms": terms, **task.outcomes(scores, targets, metrics)}
-            )
+        with testing(self._model, self._job.config, self._device, self._datamodule) as prepare:
+            for rows in batches:
+                draw = Draw(self._job.config.seed, split, step=rows.start)
+                with draw.as_default(self._device):  # a user's model may draw even now
+                    batch = as_batch(self._held_out[split][rows], self._normalise, draw)
+                    scores, targets = predict(self._model, prepare(batch), task)
+                sums, terms = task.summed_losses(scores, targets)
+                totals.append(sums.sum())
+                # Under CUDA graphs, a compiled model writes its next output over this one.
+                own = {k: v.clone() for k, v in task.outcomes(scores, targets, metrics).items()}
+                outcomes.append({"loss": sums, "terms": terms, **own})
         joined = {key: torch.cat([own[key] for own in outcomes]) for key in outcomes[0]}
         return torch.stack(totals).tolist(), {
             key: (values.float() if values.is_floating_point() else values).cpu().numpy()
@@ -139,13 +158,16 @@ class Worker:
             self._load(weights)
             with draw.as_every_default(self._device):
                 batches = InOrder(self._held_out[split][rows], self._normalise, size, draw)
-                logged.append(logged_in_test(self._model, batches, self._device))
+                logged.append(
+                    logged_in_test(
+                        self._model, self._job.config, self._device, batches, self._datamodule
+                    )
+                )
         return logged
 
     def _load(self, weights: Payload) -> None:
         tensors = tensors_of(self._model)
         assign(tensors, borrow_plain(weights, tensors))
-        self._model.eval()
 
     def device_name(self) -> str:
         return device_name(self._device)

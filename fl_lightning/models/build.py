@@ -6,15 +6,18 @@ from contextlib import nullcontext
 import torch
 from torch import nn
 
+from fl_lightning.data.custom import datamodule_of
 from fl_lightning.models.cnn import cnn
 from fl_lightning.models.custom import build_own
 from fl_lightning.models.huggingface import huggingface
+from fl_lightning.models.lightning_module import has_start_hooks, start
 from fl_lightning.models.mlp import mlp
 from fl_lightning.models.resnet import PaddedShortcut, resnet
 from fl_lightning.models.split import prepared_for_split
-from fl_lightning.models.tensors import move, tensors_of
+from fl_lightning.models.tensors import mark_constants, move, tensors_of
 from fl_lightning.models.vgg import vgg11
 from fl_lightning.plugins.loading import error_context
+from fl_lightning.plugins.references import GIVEN
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.model import ModelSettings
@@ -41,13 +44,30 @@ def build_model(config: Config, task: TaskSpec) -> nn.Module:
         error_context("model.name", settings.name) if settings.is_own else nullcontext(),
     ):
         if settings.is_own:
-            model = build_own(config.objects["model"], task)
+            model = _own_model(config, task)
         else:
             model = _ARCHITECTURES[settings.name](task, settings)
             if settings.init != "auto":
                 _start_convolutions(model, settings.init)
         if config.method.splits_model:
             return prepared_for_split(model, config, task)
+    return model
+
+
+def _own_model(config: Config, task: TaskSpec) -> nn.Module:
+    model = build_own(config.objects["model"], task)
+    if has_start_hooks(model):
+        try:
+            start(model, config)
+        except AttributeError:  # it may ask `trainer.datamodule`, which is costly to set up
+            if (datamodule := datamodule_of(config)) is None:
+                raise
+            model = build_own(config.objects["model"], task)
+            start(model, config, datamodule)
+        move(model, "cpu", as_float32=True)
+        mark_constants(model)
+    for name in task.thawed:
+        vars(model.get_parameter(name))["is_thawed"] = True
     return model
 
 
@@ -69,10 +89,14 @@ def meta_model(config: Config, task: TaskSpec) -> nn.Module:
 def is_pretrained(config: Config, task: TaskSpec, model: nn.Module) -> bool:
     """Return whether any of the first model's parameters has learnt values that no seed gave it.
 
-    A Hugging Face checkpoint does not count, since every client loads it.
+    A Hugging Face checkpoint does not count, since every client loads it. Nor does an instance
+    that was passed to `run`, since every client is handed it.
     """
-    if config.model.weights or not config.model.is_own:
-        return bool(config.model.weights)
+    settings = config.model
+    if settings.weights or not settings.is_own:
+        return bool(settings.weights)
+    if settings.name.startswith(GIVEN) and isinstance(config.objects["model"], nn.Module):
+        return False
     other = dict(build_model(config.model_copy(update={"seed": ~config.seed}), task).state_dict())
     return any(
         torch.equal(parameter, other[name]) and bool(parameter.min() < parameter.max())

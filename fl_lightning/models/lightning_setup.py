@@ -9,22 +9,21 @@ import logging
 import signal
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from fl_lightning.models.custom import in_training, lightning_package
-
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
-    from lightning.pytorch import LightningModule
 
 _PRECISIONS: dict[str, Any] = {"float32": "32-true", "bf16": "bf16-mixed"}
 _SILENT = {
-    **dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False),
+    **dict.fromkeys(
+        ["enable_autolog_hparams", "enable_checkpointing", "enable_progress_bar"], False
+    ),
     **{"enable_model_summary": False, "num_sanity_val_steps": 0},
 }
 _PACKAGES = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
@@ -94,11 +93,9 @@ def trainer_on(
     device: torch.device,
     precision: str = "float32",
     package: str = "lightning.pytorch",
-    callbacks: Sequence[Any] = (),
-    *,
-    logs: bool = False,
+    callbacks: Sequence[object] = (),
 ) -> Any:
-    """Unless it `logs`, `self.log` does nothing, which is faster."""
+    """Return a Trainer. A callback is any object with some of the methods of Lightning's."""
     environments = importlib.import_module(f"{package}.plugins.environments")
     with quietly():
         trainer = importlib.import_module(package).Trainer(
@@ -109,39 +106,56 @@ def trainer_on(
             plugins=[environments.LightningEnvironment()],
             precision=_PRECISIONS[precision],
             max_epochs=0,
-            limit_val_batches=0,
             inference_mode=False,
-            callbacks=list(callbacks),
-            **(_SILENT if logs else {"barebones": True}),
+            callbacks=[_as_callback(package, each) for each in callbacks],
+            logger=_discarding_logger(package)(),
+            **_SILENT,
         )
     _leave_cuda_alone(trainer)
     return trainer
 
 
-def fit(trainer: Any, module: "LightningModule", batches: Iterable[Any], epochs: int = 1) -> None:
-    """Train for so many more epochs: a Trainer counts on from its last `fit`."""
-    trainer.fit_loop.max_epochs = trainer.current_epoch + epochs
-    with _running():
-        trainer.fit(in_training(module), batches)
+@cache
+def _discarding_logger(package: str) -> Any:
+    """Return a logger that takes any call, so that a module may use `self.logger` as it likes."""
+    dummy = importlib.import_module(f"{package}.loggers.logger").DummyLogger
+    return type("Discarding", (dummy,), {"log_dir": ".", "save_dir": "."})
 
 
-def own_test_step(module: Any) -> str | None:
-    """Name the step by which a LightningModule tests itself, if it has one."""
-    return next((s for s in ("test_step", "validation_step") if lightning_package(module, s)), None)
+@cache
+def _callback_class(package: str) -> Any:
+    """Lightning comes under two names, and a Trainer takes only its own one's classes."""
+    return type("Delegating", (importlib.import_module(package).Callback,), {})
 
 
-def logged_in_test(module: Any, batches: Iterable[Any], device: torch.device) -> dict[str, float]:
-    """Run a module's own test, and return the mean of all that it logs."""
-    step = str(own_test_step(module))
-    trainer = trainer_on(device, package=str(lightning_package(module, step)), logs=True)
-    trainer.limit_val_batches = 1.0
-    with _running():
-        run = trainer.test if step == "test_step" else trainer.validate
-        return dict(run(module, batches, verbose=False)[0])
+def _as_callback(package: str, source: object) -> Any:
+    callback = _callback_class(package)()
+    for hook in vars(type(source)):
+        if hook == "setup" or hook.startswith("on_"):
+            setattr(callback, hook, getattr(source, hook))
+    return callback
+
+
+def set_progress(trainer: Any, epochs: int, batches: int, steps: int) -> None:
+    """Have a Trainer that is starting an epoch count as if it had done so much before."""
+    loop = trainer.fit_loop.epoch_loop
+    for counts in (trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_progress.total):
+        vars(counts).update(ready=epochs + 1, started=epochs, processed=epochs, completed=epochs)
+    total = vars(loop.batch_progress.total)
+    total.update(dict.fromkeys(total, batches))
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = steps
+    loop.manual_optimization.optim_step_progress.total.completed = steps
+
+
+def leave_fit(trainer: Any) -> NoReturn:
+    """End `fit` from within a hook, as Lightning's Tuner does. Only `teardown` is still called."""
+    package = type(trainer).__module__.partition(".trainer")[0]
+    raise importlib.import_module(f"{package}.utilities.exceptions")._TunerExitException
 
 
 @contextmanager
-def _running() -> Iterator[None]:
+def running() -> Iterator[None]:
+    """Run a Trainer quietly, and let signals end the program as they otherwise would."""
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         with quietly():

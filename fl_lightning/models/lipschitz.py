@@ -1,6 +1,6 @@
 """The Lipschitz constant of a classifier, as the FedBiF paper's appendix defines it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -8,14 +8,19 @@ from torch import Tensor, nn
 
 from fl_lightning.data.batches import InOrder, Normalise
 from fl_lightning.data.examples import Examples
-from fl_lightning.data.items import arguments_of, predict
+from fl_lightning.data.items import Batch, arguments_of, predict
 from fl_lightning.seeding import Draw
 from fl_lightning.tasks.base import build_task
 from fl_lightning.tasks.spec import TaskSpec
 
 
 def lipschitz_constant(
-    model: nn.Module, examples: Examples, normalise: Normalise, task: TaskSpec, batch_size: int = 64
+    model: nn.Module,
+    examples: Examples,
+    normalise: Normalise,
+    task: TaskSpec,
+    batch_size: int = 64,
+    prepare: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> float | None:
     """Return max ‖∂p_y/∂x‖₂ over the examples, for the true class y. None unless x is of floats.
 
@@ -24,7 +29,7 @@ def lipschitz_constant(
     model.eval()  # each output then depends on its own example alone, so one pass serves a batch
     is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
     largest = []
-    for batch in InOrder(examples, normalise, batch_size, Draw(0, "lipschitz")):
+    for batch in map(prepare, InOrder(examples, normalise, batch_size, Draw(0, "lipschitz"))):
         inputs = next(iter(arguments_of(model, batch, task.label_key)[0]), None)
         if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
             return None

@@ -1,11 +1,12 @@
 """The optimizers that clients and the split server both use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from fl_lightning.models.tensors import assign
 from fl_lightning.settings.train import TrainSettings
 
 
@@ -39,6 +40,14 @@ class Sgd:
         """Return the live momentum buffers, at zero if there has been no step yet."""
         count = len(self._parameters) if self._momentum else 0
         return {str(index): self._velocity(index) for index in range(count)}
+
+    def used_state(self) -> dict[str, Tensor]:
+        """Return `state` for the parameters that have been stepped, and not for frozen ones."""
+        return {str(index): velocity for index, velocity in self._velocities.items()}
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        for key in state:
+            self._velocity(int(key)).copy_(state[key])
 
     def _velocity(self, index: int) -> Tensor:
         if index not in self._velocities:
@@ -84,6 +93,11 @@ class AdamW:
             for index in range(len(self._parameters))
             for kind, tensor in zip(("mean", "square", "count"), self._state(index), strict=True)
         }
+
+    used_state = state
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        assign(self.state(), state)
 
     def _state(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
         if index not in self._states:

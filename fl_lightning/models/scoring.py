@@ -4,15 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
 
 from fl_lightning.data.federation import Federation
 from fl_lightning.errors import InputError
-from fl_lightning.models.build import build_model
-from fl_lightning.models.custom import lightning_package
-from fl_lightning.models.devices import CPU
-from fl_lightning.models.lightning_setup import logged_in_test, own_test_step
-from fl_lightning.models.probing import PROBE, few_examples, probed_output, require_suitable
+from fl_lightning.models.custom import lightning_package, own_test_step
+from fl_lightning.models.probing import Trial, require_suitable
 from fl_lightning.plugins.loading import describe, error_context
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import ConflictError
@@ -42,19 +38,19 @@ class Scoring:
         return list(dict.fromkeys([*self.metrics, *self.logged.values(), "loss"]))
 
 
-def plan_scoring(config: Config, federation: Federation) -> Scoring:
+def plan_scoring(config: Config, federation: Federation, trial: Trial | None = None) -> Scoring:
     """Raise an InputError if the model cannot be tested, or not by the score that was asked for."""
     logged: dict[str, str] = {}
     problem, has_metrics = "", federation.task.name != NO_TASK
     if config.model.is_own and not config.method.splits_model:
-        model = build_model(config, federation.task)
-        if own_test_step(model):
-            logged, problem = _logged_names(model, federation)
-            has_metrics = has_metrics and _suits_task(model, federation, exactly=bool(logged))
+        trial = trial or Trial(config, federation)
+        if own_test_step(trial.model):
+            logged, problem = _logged_names(trial)
+            has_metrics = has_metrics and _suits_task(trial, exactly=bool(logged))
         with error_context("model.name", config.model.name):
             if problem and not has_metrics:
                 raise InputError(problem)
-        if not (lightning_package(model) or federation.task.name != NO_TASK):
+        if not (lightning_package(trial.model) or federation.task.name != NO_TASK):
             logged = {}
     if not (has_metrics or logged):
         raise InputError(f"data.name = {config.data.name}: {federation.doubt}")
@@ -67,13 +63,11 @@ def plan_scoring(config: Config, federation: Federation) -> Scoring:
     return Scoring(_score(config, metrics, list(logged.values())), metrics, logged, problem)
 
 
-def _logged_names(model: nn.Module, federation: Federation) -> tuple[dict[str, str], str]:
+def _logged_names(trial: Trial) -> tuple[dict[str, str], str]:
     """Return the column of each logged name, or else what is wrong."""
-    step = own_test_step(model)
+    step = own_test_step(trial.model)
     try:
-        with PROBE.as_every_default():
-            # Not a list, which Lightning would take for one of data loaders.
-            names = logged_in_test(model, iter([few_examples(federation)]), CPU)
+        names = trial.logged()
     except Exception as error:
         return {}, f"its {step} fails: {describe(error)}"
     columns = {name: f"test_{name}" if name in _TAKEN else name for name in names}
@@ -81,13 +75,12 @@ def _logged_names(model: nn.Module, federation: Federation) -> tuple[dict[str, s
 
 
 @torch.no_grad()
-def _suits_task(model: nn.Module, federation: Federation, *, exactly: bool) -> bool:
+def _suits_task(trial: Trial, *, exactly: bool) -> bool:
     """An output that is wider than the classes may well be an embedding."""
-    task, batch = federation.task, few_examples(federation)
+    task = trial.federation.task
     try:
-        require_suitable(
-            output := probed_output(model.eval(), federation, batch), batch, federation
-        )
+        output, batch = trial.tested()
+        require_suitable(output, batch, task)
     except InputError:
         return False
     return not (exactly and task.has_classes and output.shape[1:].numel() > task.outputs)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -16,12 +17,21 @@ Tensors = dict[str, Tensor]
 M = TypeVar("M", bound=nn.Module)
 
 
+def is_thawed(parameter: Tensor) -> bool:
+    """Return whether a parameter starts frozen, but is known to change in training."""
+    return bool(vars(parameter).get("is_thawed"))
+
+
+def frozen_parameters(model: nn.Module) -> Tensors:
+    return {n: p for n, p in model.named_parameters() if not (p.requires_grad or is_thawed(p))}
+
+
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Return the model's own tensors (not copies) that training may change, a tied one only once.
 
     Frozen parameters and constant buffers are left out. Every process has built them for itself.
     """
-    taken = {id(parameter) for parameter in model.parameters() if not parameter.requires_grad}
+    taken = set(map(id, frozen_parameters(model).values()))
     for layer in model.modules():
         taken |= {id(getattr(layer, name)) for name in vars(layer).get("constant_buffers", ())}
     tensors = {}
@@ -32,14 +42,74 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
+def named_tensors(model: nn.Module) -> Tensors:
+    """Return every parameter and buffer, a tied one under each of its names."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
+
+
+def weights_of(model: nn.Module) -> Tensors:
+    """Return those of `named_tensors` that all clients share: what travels or is frozen."""
+    travelling = set(map(id, tensors_of(model).values()))
+    return {
+        name: tensor
+        for name, tensor in named_tensors(model).items()
+        if isinstance(tensor, nn.Parameter) or id(tensor) in travelling
+    }
+
+
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Return the sum of each tensor's bits. Unlike its version, that shows a write to `.data`."""
+    words = (t.detach().view(torch.int32) if t.itemsize == 4 else t for t in tensors.values())
+    sums = [each.sum(dtype=torch.int32) for each in words]
+    return dict(zip(tensors, torch.stack(sums).tolist() if sums else (), strict=True))
+
+
 def copy_model(model: M, given: Mapping[int, Any] | None = None) -> M:
     """Return a deep copy, in which `given` stands in for some objects, by their ids.
 
-    Torch refuses to copy a weight that a hook has computed, as `weight_norm` and pruning do.
+    Torch refuses to copy a weight that a hook has computed, as `weight_norm` and pruning do. And
+    `deepcopy` leaves a function as it is, so a lambda that uses `self` would reach the original.
     """
-    held = (value for layer in model.modules() for value in vars(layer).values())
-    computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-    return copy.deepcopy(model, computed | dict(given or {}))
+    held = [value for layer in model.modules() for value in vars(layer).values()]
+    memo = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    memo |= given or {}
+    held += [item for value in held if isinstance(value, dict) for item in value.values()]
+    layers = set(map(id, model.modules()))
+    cells: dict[int, tuple[CellType, Any]] = {}
+    for function in (f for f in held if isinstance(f, FunctionType) and f.__closure__):
+        closure = []
+        for cell in function.__closure__ or ():
+            content = cell.cell_contents if cell != CellType() else None
+            if id(getattr(content, "__self__", content)) in layers:
+                cell = cells.setdefault(id(cell), (CellType(), content))[0]
+            closure.append(cell)
+        memo[id(function)] = _with_closure(function, tuple(closure))
+    copied = copy.deepcopy(model, memo)
+    for cell, content in cells.values():
+        cell.cell_contents = copy.deepcopy(content, memo)
+    return copied
+
+
+def _with_closure(function: FunctionType, closure: tuple[CellType, ...]) -> Any:
+    new = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, closure
+    )
+    new.__kwdefaults__ = function.__kwdefaults__
+    vars(new).update(vars(function))
+    return new
+
+
+def copy_on_host(model: M) -> M:
+    """Return a copy on the CPU, without making one on the model's GPU first."""
+    given: dict[int, Tensor] = {}
+    for tensor in named_tensors(model).values():
+        if not tensor.is_cpu:
+            moved, is_parameter = tensor.detach().cpu(), isinstance(tensor, nn.Parameter)
+            given[id(tensor)] = nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
+    copied = copy_model(model, given)
+    move(copied, "cpu")
+    return copied
 
 
 def move(model: nn.Module, *arguments: Any, as_float32: bool = False, **options: Any) -> None:
@@ -99,7 +169,9 @@ def share_equal(tensors: Sequence[Tensor], value: float) -> float:
 
 def trained_names(model: nn.Module) -> list[str]:
     return [
-        name for name, tensor in model.named_parameters() if tensor.requires_grad and tensor.numel()
+        name
+        for name, tensor in model.named_parameters()
+        if (tensor.requires_grad or is_thawed(tensor)) and tensor.numel()
     ]
 
 

@@ -57,11 +57,13 @@ FORMER_VALUES: dict[str, Any] = {
     "model.trust_remote_code": False,
     "model.weights": "",
     "train.clip_norm": 0.0,
+    "train.keep_optimizer": False,
     "train.local_steps": "auto",
     "train.optimizer": "sgd",
     "train.patience": 0,
     "train.precision": "float32",
     "train.proximal": 0.0,
+    "train.warmup_steps": 0,
 }
 """Settings that earlier runs lack, each with the value that says what those runs did."""
 FORMER_METHOD_VALUES: dict[str, dict[str, Any]] = {
@@ -100,6 +102,9 @@ def comparable_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         settings |= {key: FORMER_VALUES[key] for key in _HUGGINGFACE_ONLY}
     if settings.get("data.validation") == "auto":  # likewise
         settings["data.validation"] = 0.0
+    is_our_sgd = settings["train.optimizer"] == "sgd" and ":" not in settings.get("model.name", "")
+    if settings["train.keep_optimizer"] == "auto" and is_our_sgd:
+        settings["train.keep_optimizer"] = False
     return settings
 
 

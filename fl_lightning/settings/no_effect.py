@@ -119,6 +119,11 @@ _JOB_RULES = (
         "it needs train.optimizer=sgd",
     ),
     Rule(
+        ("train.keep_optimizer",),
+        lambda job: job.method.splits_model,
+        "a split method always keeps its optimizers' state",
+    ),
+    Rule(
         ("data.alpha",),
         lambda job: not job.data.partition.startswith("dirichlet"),
         "it needs data.partition=dirichlet or dirichlet-equal",

@@ -45,6 +45,12 @@ class TrainSettings(Section):
     """FedProx's μ: adds μ/2 · ‖w − w_received‖² to the loss. `train_loss` leaves that term out."""
     schedule: Literal["constant", "cosine"] = "constant"
     """The learning rate over the rounds: `constant`, or `cosine` from full towards zero."""
+    warmup_steps: Annotated[int, Field(ge=0, le=1_000_000_000)] = 0
+    """The learning rate rises linearly over a client's first so many steps, counted from the run's
+    first round on."""
+    keep_optimizer: bool | Literal["auto"] = "auto"
+    """Whether a client's optimizer state lasts from round to round. `auto` keeps that of `adamw`
+    and of a LightningModule's own optimizers, if most of the clients take part in a round."""
     clients_per_round: Annotated[int, Field(ge=1)] | Literal["all"] = "all"
     """How many clients take part in a round, drawn by the seed."""
     precision: Annotated[str, one_of("float32", "bf16", **_PRECISIONS)] = "float32"
@@ -85,12 +91,33 @@ class TrainSettings(Section):
             return self.round_timeout
         return max(600, 20 * slowest_round) if slowest_round else 6 * 3600
 
-    def lr_factor(self, round_: int) -> float:
-        """Return what the schedule multiplies the learning rates by in a round (from 1)."""
+    @property
+    def epochs(self) -> int:
+        """The epochs of a round for a LightningModule. `local_steps` steps count as one."""
+        return self.local_epochs if self.local_steps == "auto" else 1
+
+    def keeps_optimizer(self, clients: int, *, is_modules_own: bool = False) -> bool:
+        """Where few take part, a client's moments would be those of a model of long ago."""
+        if self.keep_optimizer != "auto":
+            return self.keep_optimizer
+        is_most = self.clients_per_round == "all" or 2 * self.clients_per_round > clients
+        return is_most and (is_modules_own or self.optimizer == "adamw")
+
+    def optimizer_copies(self, clients: int) -> int:
+        """Return the size of a client's kept optimizer state, in copies of the model."""
+        copies = 2 if self.optimizer == "adamw" else int(self.momentum > 0)
+        return copies if self.keeps_optimizer(clients) else 0
+
+    def lr_factor(self, round_: int, step: int, steps: int) -> float:
+        """Return what the learning rates are multiplied by at one of a round's `steps`.
+
+        Rounds count from 1, and steps from 0.
+        """
+        warmed = min(1.0, ((round_ - 1) * steps + step + 1) / max(1, self.warmup_steps))
         if self.schedule == "constant":
-            return 1.0
-        return (1 + math.cos(math.pi * (round_ - 1) / self.rounds)) / 2
+            return warmed
+        return warmed * (1 + math.cos(math.pi * (round_ - 1) / self.rounds)) / 2
 
     def rates(self, round_: int, steps: int) -> list[float]:
         """Return the learning rate of each step of a client's round."""
-        return [self.lr * self.lr_factor(round_)] * steps
+        return [self.lr * self.lr_factor(round_, step, steps) for step in range(steps)]

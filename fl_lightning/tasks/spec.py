@@ -30,6 +30,10 @@ class TaskSpec:
     label_shape: tuple[int, ...] = ()
     keeps_labels: bool = False
     """Whether a classifier's own step gets labels as its Dataset gives them, and not as int64."""
+    final_layer: str = ""
+    """``softmax`` or ``sigmoid``, where a module with a loss of its own returns probabilities."""
+    thawed: tuple[str, ...] = ()
+    """The parameters that a module starts with frozen, but changes in training."""
     vocabulary: int = 0
     """A language model's outputs, which have no names."""
     shifts_labels: bool = False

@@ -9,12 +9,14 @@ import torch
 
 from fl_lightning.codecs.trees import load_tree
 from fl_lightning.data.batches import Normalise
+from fl_lightning.data.lazy import datamodule_in
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError
 from fl_lightning.machine import usable_cpus
 from fl_lightning.models.build import build_model, place
 from fl_lightning.models.devices import own_device, torch_settings_restored
+from fl_lightning.models.lightning_module import testing
 from fl_lightning.models.lipschitz import lipschitz_constant
 from fl_lightning.models.probing import federation_for
 from fl_lightning.models.tensors import assign, tensors_of
@@ -53,20 +55,23 @@ def _measure(
 
     model, device = build_model(config, federation.task), own_device(config.engine)
     assign(tensors_of(model), models[""])
-    place(model.requires_grad_(False), device, config.model)
+    place(model, device, config.model)
     torch.set_num_threads(threads or usable_cpus())  # the rest need not match the run to the bit
     test = federation.held_out["test"].to(device)
     normalise = Normalise(federation.task, device, row_major=config.model.is_own)
     is_classifier = federation.task.has_classes and training.tester.scoring.metrics
+    lipschitz = None
+    if is_classifier:
+        with testing(model, config, device, datamodule_in(test.inputs)) as prepare:
+            size = config.train.batch_size
+            lipschitz = lipschitz_constant(model, test, normalise, federation.task, size, prepare)
     loss = {"loss": scores.pop("loss")} if "loss" in scores else {}
     return {
         **{
             name: value if math.isfinite(value) else None for name, value in (scores | loss).items()
         },
         "sparsity": training.strategy.sparsity(models[""], len(record.rows)),
-        "lipschitz": lipschitz_constant(model, test, normalise, federation.task)
-        if is_classifier
-        else None,
+        "lipschitz": lipschitz,
     }
 
 

@@ -71,6 +71,10 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     frozen = sum(p.nbytes for p in layers.parameters() if not p.requires_grad)
     turns = config.train.rounds
     kept, server = _pipeline_models(config)
+    if lightning_package(layers):  # its optimizer is taken to be of Adam's kind
+        kept += 2 * config.train.keeps_optimizer(clients, is_modules_own=True)
+    elif not config.method.splits_model:
+        kept += config.train.optimizer_copies(clients)
     state = model * min(
         clients * (config.method.models_kept(turns) + kept),
         turns * config.clients_per_round * (config.method.models_kept(1) + kept),

@@ -77,7 +77,7 @@ def _prepared(
     keep_freed_memory()
     observer.preparing(f"reading {short_name(config.data.name)}")
     federation = federation_for(config, may_lack_train=is_deployed, recorded=folder.recorded_task())
-    inspect_model(config, federation)
+    config = inspect_model(config, federation, is_new=folder.is_new)
     if folder.is_new:
         require_startable(config, federation)
     if is_deployed:

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import nn
 
+import fl_lightning
 from fl_lightning.data.batches import Batches
 from fl_lightning.models.build import build_model
-from tests.jobs import finish, small_training
+from tests.jobs import finish, outcome, small_run, small_training
 
 
 def test_one_client_equals_a_bare_pytorch_loop():
@@ -35,6 +36,61 @@ def test_one_client_equals_a_bare_pytorch_loop():
     torch.testing.assert_close(
         training.strategy.weights, dict(model.state_dict()), atol=1e-4, rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_a_kept_optimizer_with_a_warm_up_equals_torchs_own(optimizer, batched):
+    job = {"method.name": "fedavg", "data.clients": 1, "engine.batch_clients": batched}
+    job |= {"model.name": "mlp", "train.lr": 0.01, "train.warmup_steps": 10}
+    with_momentum = {"train.momentum": 0.9, "train.keep_optimizer": True}
+    training = small_training(
+        job | ({"train.optimizer": "adamw"} if optimizer == "adamw" else with_momentum)
+    )
+    model = build_model(training.config, training.task)
+    torchs = (
+        torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0)
+        if optimizer == "adamw"
+        else torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    )
+    warm_up = torch.optim.lr_scheduler.LambdaLR(torchs, lambda step: min(1, (step + 1) / 10))
+    for round_ in (1, 2, 3):
+        for inputs, labels in Batches(training.engine._worker._nodes[0].shard, round_):
+            torchs.zero_grad(), F.cross_entropy(model(inputs), labels).backward()
+            torchs.step(), warm_up.step()
+    finish(training)
+    torch.testing.assert_close(training.strategy.weights, dict(model.state_dict()))
+
+
+@pytest.mark.parametrize(
+    ("more", "is_kept"),
+    [
+        ({"train.optimizer": "adamw", "train.clients_per_round": 2}, True),
+        ({"train.optimizer": "adamw", "train.clients_per_round": 1}, False),
+        ({"train.optimizer": "adamw", "train.keep_optimizer": False}, False),
+        ({"train.momentum": 0.9}, False),
+    ],
+)
+def test_by_default_only_adamw_is_kept_and_only_where_most_clients_take_part(more, is_kept):
+    training = small_training({"method.name": "fedavg", "train.rounds": 1} | more)
+    finish(training)
+    assert bool(list(training.engine.snapshot())) == is_kept
+
+
+def test_a_kept_optimizer_resumes_exactly():
+    job = {"method.name": "fedavg", "train.optimizer": "adamw", "train.warmup_steps": 8}
+    stopped = small_run(job | {"train.rounds": 2}).folder
+    fl_lightning.resume(stopped, {"train.rounds": 3})
+    assert outcome(stopped) == outcome(small_run(job).folder)
+
+
+def test_both_halves_of_a_split_model_warm_up():
+    job = {"data.clients": 1, "train.warmup_steps": 10, "train.rounds": 2, "model.name": "mlp"}
+    whole, split = (
+        small_run(job | method).metrics[-1]["loss"]
+        for method in ({"method.name": "fedavg"}, {"method.name": "sfl", "method.tau": 0})
+    )
+    assert split == pytest.approx(whole, rel=1e-5)
 
 
 class Own(LightningModule):

@@ -7,8 +7,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fl_lightning
+from fl_lightning.models.build import build_model
 from tests.gpu.jobs import CUDA, TINY, assert_works_on_the_gpu
-from tests.jobs import REPOSITORY, small_run
+from tests.jobs import REPOSITORY, small_job, small_run
+from tests.own import lightning_modules as modules
 from tests.own import things
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -83,7 +85,17 @@ class Recurrent(nn.Module):
         return self.head(self.lstm(x.view(-1, 4, 2))[0][:, -1])
 
 
+class BuiltLate(modules.Net):
+    def setup(self, stage):
+        self.body = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 6))
+
+
 JOBS = {
+    "start hooks": CLOUDS | {"model.name": modules.HookedAtTheStart},
+    "layers made in setup": CLOUDS | {"model.name": BuiltLate},
+    "python state": CLOUDS | {"model.name": modules.Metered},
+    "moving average": CLOUDS | {"model.name": modules.MeanTeacher},
+    "kept optimizer": {"method.name": "fedavg", "model.name": "mlp", "train.optimizer": "adamw"},
     "codec": {"method.name": Dithered, "method.error_feedback": True},
     "method": {"method.name": fl_lightning.Method(Averaging, Remembering)},
     "no loss returned": CLOUDS | {"model.name": ByHand},
@@ -126,3 +138,29 @@ def test_an_instance_keeps_its_shared_buffer_wherever_it_comes_from(given):
     saved = load_file(result.folder / "model.safetensors")
     assert saved["0.running_mean"].any()
     assert torch.equal(saved["0.running_mean"], saved["2.running_mean"])
+
+
+class NamesTheGpu(things.Lit):
+    def forward(self, x):
+        return super().forward(x + torch.zeros(8, device="cuda"))
+
+
+def test_a_model_that_makes_its_tensors_on_the_gpu_is_tried_there():
+    assert small_run(TINY | CLOUDS | CUDA | {"model.name": NamesTheGpu}).accuracy > 0
+
+
+def test_an_instance_is_sent_to_workers_from_the_host():
+    model = SharedNorm().cuda()
+    job = small_job(CLOUDS | CUDA | {"model.name": model})
+    sent = job.__getstate__()["config"].objects["model"]
+    assert all(tensor.is_cpu for tensor in sent.state_dict().values())
+    assert model[1].weight.is_cuda
+
+
+def test_a_recurrent_layer_stays_out_of_float16_under_bfloat16():
+    job = small_job(CLOUDS | CUDA | {"model.name": Recurrent})
+    lstm = build_model(job.config, job.federation.task).cuda().lstm
+    rows = torch.randn(3, 4, 2, device="cuda").bfloat16()
+    with torch.autocast("cuda", torch.bfloat16):
+        output, _ = lstm(rows)
+    assert torch.equal(output, lstm(rows.float())[0])

@@ -13,7 +13,7 @@ from fl_lightning.settings.methods import METHODS
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.tasks.spec import TaskSpec
 from tests.jobs import outcome, small_config, small_run, small_training
-from tests.own import things
+from tests.own import lightning_modules, things
 
 SPLIT = [name for name, row in METHODS.items() if issubclass(row.settings, SplitSettings)]
 WHOLE = [name for name in METHODS if name not in SPLIT]
@@ -48,11 +48,11 @@ def test_fedbif_uploads_a_bit_for_each_weight_of_an_embedding_and_nothing_frozen
 
 
 @pytest.mark.parametrize(("method", "bits"), [("thrift", 6), ("signsgd", 32)])
-def test_pretrained_weights_are_sent_and_the_seeds_are_not(own_run, method, bits):
+def test_pretrained_weights_are_sent_unless_every_client_is_handed_them(own_run, method, bits):
     job, pretrained = {"method.name": method, "train.rounds": 1}, things.mlp(3)
     size = bits / 8 * sum(tensor.numel() for tensor in pretrained.state_dict().values())
     assert own_run(job).downlink_bytes == 3 * 8
-    assert own_run(job, model=pretrained).downlink_bytes > 3 * size
+    assert own_run(job, model=pretrained).downlink_bytes == 3 * 8
     assert own_run(job, model=lambda: pretrained).downlink_bytes > 3 * size
 
 
@@ -88,10 +88,10 @@ def test_fedbif_steps_virtual_bits_with_a_modules_own_optimizer_as_it_does_with_
         forward = things.Lit.forward
 
     job = {"method.name": "fedbif", "method.quantize": "all", "method.active_bits": 2}
-    own = own_run(job | {"train.lr": 9}, model=WithSGD)
+    own = own_run(job | {"train.lr": 9, "train.keep_optimizer": False}, model=WithSGD)
     ours = own_run(job | {"train.lr": 0.05, "train.momentum": 0.5}, model=Plain)
     torch.testing.assert_close(saved(own), saved(ours), atol=1e-5, rtol=0)
-    assert own_run(job | {"train.rounds": 8}, model=things.Lit).accuracy > 0.8
+    assert own_run(job | {"train.rounds": 8}, model=lightning_modules.Net).accuracy > 0.8
 
 
 @pytest.mark.parametrize("method", SPLIT)
@@ -148,14 +148,28 @@ def test_a_model_that_does_not_fit_is_refused_before_training(
     assert not (tmp_path / "a").exists()
 
 
-def test_a_frozen_parameter_that_changes_stops_the_run(own_run):
-    class Drifting(things.Awkward):
-        def forward(self, tokens):
-            self.frozen.bias += self.training
-            return super().forward(tokens)
+class Drifting(things.Awkward):
+    """It changes a frozen parameter by hand, from its step number `first` on."""
 
+    def __init__(self, first=1):
+        super().__init__()
+        self.steps, self.first_step = 0, first
+
+    def forward(self, tokens):
+        self.steps += self.training
+        self.frozen.bias.data += 0.5 * (self.training and self.steps >= self.first_step)
+        return super().forward(tokens)
+
+
+def test_a_frozen_parameter_that_training_changes_travels(own_run):
+    model, job = Drifting(), {"train.local_steps": 2, "train.lr": 0.001}
+    after = saved(own_run(job, model=model, data=things.sentences))
+    torch.testing.assert_close(after["frozen.bias"], model.frozen.bias + 4 * 2 * 0.5)
+
+
+def test_one_that_changes_only_later_stops_the_run(own_run):
     with pytest.raises(fl_lightning.RunError, match=r"frozen\.bias was frozen"):
-        own_run(model=Drifting, data=things.sentences)
+        own_run(model=Drifting(first=5), data=things.sentences)
 
 
 def test_a_run_of_objects_resumes_only_when_given_them_again(own_run):
@@ -175,26 +189,6 @@ def test_layers_left_in_evaluation_mode_stay_so(own_run):
     model[1].eval()
     for method in ("fedavg", "sfl"):
         assert saved(own_run({"method.name": method}, model=model))["1.running_mean"].eq(0).all()
-
-
-def test_a_layer_that_is_replaced_in_fit_stops_the_run(own_run):
-    class Late(things.Lit):
-        def setup(self, stage):
-            self.head = nn.Linear(16, 3)
-
-    with pytest.raises(fl_lightning.RunError, match="replaced, froze or thawed layers"):
-        own_run(model=Late)
-
-
-def test_a_scheduler_that_watches_a_metric_is_passed_over_with_a_warning(own_run, caplog):
-    class Watching(things.Lit):
-        def configure_optimizers(self):
-            adam = torch.optim.Adam(self.parameters(), lr=0.01)
-            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(adam)
-            return {"optimizer": adam, "lr_scheduler": plateau, "monitor": "loss"}
-
-    assert own_run(model=Watching).accuracy > 0.8
-    assert "scheduler starts afresh each round" in caplog.text
 
 
 def test_torchvisions_builders_are_told_the_classes():

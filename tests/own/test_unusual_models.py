@@ -15,7 +15,7 @@ _, MLP, DATA = JOBS["classes"]
 
 
 def test_a_head_may_be_wider_than_the_labels_seen():
-    assert run({"train.lr": 0.5}, model=nn.Linear(6, 10), data=DATA).accuracy > 0.7
+    assert run({"train.lr": 0.5}, model=lambda: nn.Linear(6, 10), data=DATA).accuracy > 0.7
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -41,11 +41,6 @@ def test_a_sixteen_bit_image_in_a_dataset_does_not_wrap_around():
     assert as_tensors(image).flatten().tolist() == pytest.approx([0, 40_000 / 65_535, 1])
 
 
-def test_a_final_softmax_gets_a_warning(caplog):
-    run(model=MLP().append(nn.Softmax(1)), data=DATA)
-    assert "the model ends in a softmax" in caplog.text
-
-
 class Complex(nn.Linear):
     def __init__(self):
         super().__init__(6, 3, dtype=torch.cfloat)
@@ -61,7 +56,11 @@ class WithAuxiliaryOutput(nn.Linear):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [(Complex(), "complex"), (WithAuxiliaryOutput(6, 3), "in training mode, forward returns")],
+    [
+        (Complex(), "complex"),
+        (MLP().append(nn.Softmax(1)), "ends in a softmax"),
+        (WithAuxiliaryOutput(6, 3), "in training mode, forward returns"),
+    ],
 )
 def test_a_model_that_would_train_wrongly_is_refused(model, cause):
     with pytest.raises(fl_lightning.InputError, match=cause):
