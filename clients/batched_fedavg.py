@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload
 from fl_lightning.data.batches import Batches
+from fl_lightning.link.client import STALE, Received
 from fl_lightning.models.custom import in_training
 from fl_lightning.models.devices import at_precision
 from fl_lightning.models.tensors import assign
 from fl_lightning.models.transfers import to_device, to_host
-from fl_lightning.wire.replica import Replica
 
 from .base import S
 from .batched import BatchedClient, Replies
@@ -28,14 +28,14 @@ class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
         return self.model
 
     def work(self, team: Team, turns: Sequence[Turn], round_: int) -> Replies:
-        started: dict[Member, tuple[Replica, Turn]] = {}
+        started: dict[Member, tuple[Received, Turn]] = {}
         for turn in turns:
-            if replica := self.receive(*turn):
-                moments = dict(turn.state.pop(OPTIMIZER) or {})
-                member = Member(turn.shard, Batches(turn.shard, round_), replica.weights, moments)
-                started[member] = replica, turn
+            if received := self.receive(turn.payload, round_, turn.shard, turn.state):
+                weights, moments = dict(received.weights), dict(turn.state.pop(OPTIMIZER) or {})
+                member = Member(turn.shard, Batches(turn.shard, round_), weights, moments)
+                started[member] = received, turn
             else:
-                yield turn.shard.client, partial(dict, stale=turn.payload["base"])
+                yield turn.shard.client, STALE.copy
         in_training(self.model)
         team.begin(list(started), round_)
         steps = list(self._steps(team))
@@ -44,7 +44,7 @@ class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
             for member, loss in zip(members, sums.numpy(), strict=True):
                 totals[member] += loss
         for member, total in totals.items():
-            reply = partial(self._reply, member, float(total), *started[member], round_)
+            reply = partial(self._reply, member, float(total), *started[member])
             yield member.shard.client, reply
 
     def _steps(self, team: Team) -> Iterator[tuple[Sequence[Member], Tensor]]:
@@ -66,11 +66,9 @@ class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
         sums, terms = (values.view(len(cohort.members), -1).sum(1) for values in by_example)
         return sums / terms.clamp(min=1)
 
-    def _reply(
-        self, member: Member, total_loss: float, replica: Replica, turn: Turn, round_: int
-    ) -> Payload:
+    def _reply(self, member: Member, total_loss: float, received: Received, turn: Turn) -> Payload:
         assign(self.tensors, member.weights)
         if self.config.train.optimizer_copies(self.config.data.clients):
             turn.state.put(OPTIMIZER, member.momentum)
         opening = self.opening(total_loss, sum(member.batches.sizes), member.shard)
-        return opening | self.upload(replica, turn.payload, round_, turn.shard, turn.state)
+        return opening | self.link.reply(received, self.tensors, turn.state)

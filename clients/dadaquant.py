@@ -6,25 +6,26 @@ from fl_lightning.codecs.payload import Payload, decode_count, encode_number, pa
 from fl_lightning.data.batches import InOrder, Shard
 from fl_lightning.data.items import predict
 from fl_lightning.data.lazy import datamodule_in
+from fl_lightning.link.client import Received
+from fl_lightning.link.store import Store
 from fl_lightning.models.lightning_module import testing
 from fl_lightning.models.tensors import assign
 from fl_lightning.settings.whole_model import DAdaQuantSettings
 from fl_lightning.tasks.base import build_task
-from fl_lightning.wire.pipeline import build_uplink
-from fl_lightning.wire.replica import Replica
-from fl_lightning.wire.uplink import Uplink
 
 from .base import require_finite
 from .fedavg import FedAvgClient
 
 
 class DAdaQuantClient(FedAvgClient[DAdaQuantSettings]):
-    def before_training(self, replica: Replica, shard: Shard) -> Payload:
-        assign(self.tensors, replica.weights)
-        return {"received_loss": encode_number(self._loss(shard))}
-
-    def uplink_for(self, payload: Payload) -> Uplink:
-        return build_uplink(self.config, self.spec, bits=decode_count(part(payload, "bits")))
+    def answer(
+        self, received: Received, payload: Payload, round_: int, shard: Shard, state: Store
+    ) -> Payload:
+        coder = self.link.format.uplink.with_settings(bits=decode_count(part(payload, "bits")))
+        assign(self.tensors, received.weights)
+        reply = {"received_loss": encode_number(self._loss(shard))}
+        reply |= self.train(received.weights, round_, shard)
+        return reply | self.link.reply(received, self.tensors, state, coder)
 
     @torch.no_grad()
     def _loss(self, shard: Shard) -> float:

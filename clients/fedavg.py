@@ -3,22 +3,20 @@
 receive the model -> train it -> upload it, or its change
 """
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fl_lightning.codecs.payload import Payload, borrow_plain, checksum, decode_count
+from fl_lightning.codecs.payload import Payload
+from fl_lightning.codecs.spec import ModelSpec
 from fl_lightning.data.batches import Shard
-from fl_lightning.link.meter import coding
+from fl_lightning.link.client import STALE, ClientLink, Received
 from fl_lightning.link.store import Store
 from fl_lightning.models.build import build_model
-from fl_lightning.models.tensors import copy_of, spec_of, tensors_of
+from fl_lightning.models.tensors import spec_of, tensors_of
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.pipeline import CODECS
-from fl_lightning.wire.pipeline import build_downlink_format, build_uplink, uplink_key
-from fl_lightning.wire.replica import Replica
-from fl_lightning.wire.uplink import Uplink
+from fl_lightning.wire.formats import link_format, serial_of
 
 from .base import S
 from .whole_model import WholeModelClient
@@ -27,73 +25,33 @@ from .whole_model import WholeModelClient
 class FedAvgClient(WholeModelClient[S]):
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         super().__init__(config, model, device)
-        self.spec = spec_of(model)
-        self.down = build_downlink_format(config, self.spec)
-        is_plain = config.coding("uplink").codec == CODECS["float32"].path
-        self._only_copies = is_plain and not self.down.coded.shapes
-        """Whether no codec ever sees the received model."""
+        self.link = ClientLink(link_format(config, self.spec()))
+
+    def spec(self) -> ModelSpec:
+        """Describe what travels."""
+        return spec_of(self.model)
+
+    def with_extras(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Add the first values of whatever travels beside the model."""
+        return tensors
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:
-        if (replica := self.receive(payload, shard, state)) is None:
-            return {"stale": payload["base"]}
-        reply = self.before_training(replica, shard) | self.train(replica.weights, round_, shard)
-        return reply | self.upload(replica, payload, round_, shard, state)
+        if (received := self.receive(payload, round_, shard, state)) is None:
+            return STALE
+        return self.answer(received, payload, round_, shard, state)
 
-    def receive(self, payload: Payload, shard: Shard, state: Store) -> Replica | None:
+    def receive(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Received | None:
         """Return the model that a payload leads to, or None if the client lacks its base."""
-        if self._only_copies and "base" not in payload:
-            with coding():
-                return Replica(0, borrow_plain(payload, self.tensors))
-        replica = self.down.follow(
-            payload,
-            shard.client,
-            self.tensors,
-            lambda version: self._held(version, payload, shard, state),
-        )
-        if replica and self.down.coded.shapes:
-            state.put("model", replica._asdict())
-        return replica
 
-    def before_training(self, replica: Replica, shard: Shard) -> Payload:
-        """Return any parts of the reply that describe the received model."""
-        return {}
+        def first() -> Mapping[str, Tensor]:
+            tensors = tensors_of(build_model(self.config, shard.task))
+            return self.with_extras({name: tensor.detach() for name, tensor in tensors.items()})
 
-    def uplink_for(self, payload: Payload) -> Uplink:
-        return build_uplink(self.config, self.spec)
+        serial = serial_of(self.config, round_, shard.client)
+        return self.link.receive(payload, serial, state, self.with_extras(self.tensors), first)
 
-    def _held(self, version: int, payload: Payload, shard: Shard, state: Store) -> Replica | None:
-        """Return that version of the model, if this client has it or can build it from the seed."""
-        held = state.get("model")
-        if held and held["version"] == version:
-            return Replica(**held)
-        if version == 0 and "checksum" in payload:
-            first = copy_of(tensors_of(build_model(self.config, shard.task)))
-            if decode_count(payload["checksum"]) == decode_count(checksum(first)):
-                return Replica(0, first)
-        return None
-
-    def upload(
-        self, replica: Replica, payload: Payload, round_: int, shard: Shard, state: Store
+    def answer(
+        self, received: Received, payload: Payload, round_: int, shard: Shard, state: Store
     ) -> Payload:
-        """A server that keeps codec state for this client names the ``turn`` that it is from.
-
-        If that is not this client's last, a reply or its memory was lost, and both start afresh.
-        """
-        uplink, (turn, codec_state) = self.uplink_for(payload), _uplink_state(state)
-        expected = 0 if uplink.codec.receiver_state(codec_state) is None else turn
-        notes = {}
-        if expected != (decode_count(payload["turn"]) if "turn" in payload else 0):
-            notes, codec_state = {"restart": b""}, None
-        key = uplink_key(self.config, uplink, round_, replica.version, shard.client)
-        parts, codec_state = uplink.encode(self.tensors, replica.weights, codec_state, key)
-        if codec_state is not None:
-            state.put("uplink", [round_, codec_state])
-        return parts | notes
-
-
-def _uplink_state(state: Store) -> tuple[int, Any]:
-    """Return the round of the last upload, and the codec's state after it."""
-    if error := state.pop("residuals") or state.pop("error"):  # from a checkpoint of format 1
-        return 0, {"error": error, "inner": None}
-    turn, codec_state = state.get("uplink") or (0, None)
-    return turn, codec_state
+        reply = self.train(received.weights, round_, shard)
+        return reply | self.link.reply(received, self.tensors, state)

@@ -12,9 +12,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from fl_lightning.codecs.backend import TORCH
 from fl_lightning.codecs.payload import Payload, decode_count, encode_plain
 from fl_lightning.codecs.quantizers import at_width
-from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.data.batches import Batches, Shard
 from fl_lightning.data.items import arguments_of, labels_of
 from fl_lightning.link.meter import coding

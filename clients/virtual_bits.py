@@ -8,7 +8,7 @@ from typing import Self, cast
 import torch
 from torch import Tensor
 
-from fl_lightning.codecs.rounding import stochastic_round
+from fl_lightning.codecs.codes import stochastic_round
 from fl_lightning.settings.train import TrainSettings
 from fl_lightning.wire.bitplanes import CodedTensor
 

@@ -20,12 +20,12 @@ if _typing.TYPE_CHECKING:
 
     from .api import resume as resume
     from .api import run as run
+    from .codecs.adapters import unpack as unpack
     from .codecs.base import Codec as Codec
     from .codecs.base import ModelCodec as ModelCodec
     from .codecs.packing import pack as pack
     from .codecs.payload import read_plain as read_plain
     from .codecs.payload import write_plain as write_plain
-    from .codecs.torch_backend import unpack as unpack
     from .errors import InputError as InputError
     from .errors import RunError as RunError
     from .flower.compression.mod import CompressionMod as CompressionMod

@@ -65,7 +65,7 @@ class FederatedStrategy(Strategy, Generic[S]):
         self.config, self.task, self.roster = config, task, roster
         self.settings = cast(S, config.method)
         self.weights = copy_of(tensors_of(model))
-        self._layer_weights = layer_weights(model)
+        self._layer_weights, self._model_bytes = layer_weights(model), plain_size(self.weights)
 
     @abstractmethod
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
@@ -102,7 +102,7 @@ class FederatedStrategy(Strategy, Generic[S]):
 
     def summarise(self, traffic: Traffic) -> dict[str, Any]:
         """Return the method's entries of summary.json."""
-        model = plain_size(self.weights)
+        model = self._model_bytes
         # A FedAvg reply also holds a count and a loss.
         float32 = traffic.turns("downlink") * model + traffic.turns("uplink") * (model + 8)
         if self.config.model.name == "huggingface" and not self.config.model.weights:
@@ -146,7 +146,7 @@ class FederatedStrategy(Strategy, Generic[S]):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         metrics = self.aggregate(server_round, self._opened(replies))
-        return ArrayRecord(self.weights), MetricRecord({**metrics})
+        return ArrayRecord(dict(self.weights)), MetricRecord({**metrics})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -159,3 +159,28 @@ class FederatedStrategy(Strategy, Generic[S]):
 
     def summary(self) -> None:
         logging.getLogger("flwr").info("\t└──> %s", self.config.method)
+
+
+class DifferenceStrategy(FederatedStrategy[S]):
+    """A difference names its ``base``. A client that does not hold it replies ``stale``."""
+
+    @abstractmethod
+    def forget(self, client: int) -> None:
+        """Assume from now on that the client holds nothing."""
+
+    def exchange(self, round_: int, grid: Grid, payloads: Mapping[int, Payload]) -> Replies:
+        """Send a stale client everything, within the round."""
+        for client, reply in super().exchange(round_, grid, payloads):
+            if "stale" in reply:
+                self.forget(client)
+                yield from super().exchange(round_, grid, self.downlink(round_, [client]))
+            else:
+                yield client, reply
+
+    def without_stale(self, replies: Replies) -> Replies:
+        """Under Flower's own loop there is no second exchange: a stale client misses the round."""
+        for client, reply in replies:
+            if "stale" in reply:
+                self.forget(client)
+            else:
+                yield client, reply

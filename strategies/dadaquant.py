@@ -1,21 +1,19 @@
 """DAdaQuant (Hönig et al., 2022): more bits as the loss levels off, and for larger clients."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fl_lightning.codecs.packing import MAX_BITS
 from fl_lightning.codecs.payload import Payload, decode_number, encode_count, part
-from fl_lightning.models.tensors import Tensors
+from fl_lightning.link.coder import Coder
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import DAdaQuantSettings
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.pipeline import build_uplink
 from fl_lightning.wire.roster import Roster
-from fl_lightning.wire.uplink import Uplink
 
 from .base import Metrics, Replies
 from .fedavg import FedAvg
@@ -59,11 +57,8 @@ class DAdaQuant(FedAvg[DAdaQuantSettings]):
         self._widths: dict[int, int] = {}
         self._losses: dict[int, float] = {}
 
-    def build_uplink(self) -> Uplink:
-        return build_uplink(self.config, self.spec, bits=self.settings.min_bits)
-
-    def uplink_of(self, client: int) -> Uplink:
-        return build_uplink(self.config, self.spec, bits=self._widths[client])
+    def uplink_of(self, client: int) -> Coder:
+        return self.format.uplink.with_settings(bits=self._widths[client])
 
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
         everyone = self.participants(round_)  # `clients` may be one that is asked again
@@ -74,9 +69,9 @@ class DAdaQuant(FedAvg[DAdaQuantSettings]):
         )
         return {k: models[k] | {"bits": encode_count(self._widths[k])} for k in clients}
 
-    def decode(self, round_: int, client: int, payload: Payload) -> Tensors:
+    def decode(self, client: int, payload: Payload) -> Iterator[tuple[str, Tensor]]:
         self._losses[client] = decode_number(part(payload, "received_loss"))
-        return super().decode(round_, client, payload)
+        return super().decode(client, payload)
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
         self._losses = {}

@@ -5,143 +5,162 @@
 `fedpaq`, `feddq`, `topk`, `qsgd` and `thrift` are this strategy with their own codecs.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 
-from fl_lightning.codecs.payload import Payload, checksum, encode_count
-from fl_lightning.codecs.spec import Role
+from fl_lightning.codecs.payload import Payload, decode_count, part
+from fl_lightning.codecs.quantizers import Quantizer
+from fl_lightning.codecs.spec import ModelSpec, Role
 from fl_lightning.errors import RunError
+from fl_lightning.link.coder import Coder
+from fl_lightning.link.server import ServerLink, Ticket
+from fl_lightning.link.store import Scratch, Stored, hold
 from fl_lightning.models.build import is_pretrained
 from fl_lightning.models.tensors import Tensors, all_finite, spec_of
 from fl_lightning.plugins.construction import construct
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.pipeline import OPTIMIZERS
+from fl_lightning.settings.pipeline import DIRECTIONS, OPTIMIZERS
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.catch_up import WORTHWHILE_GAP, CatchUpDownlink, open_downlink
-from fl_lightning.wire.pipeline import build_downlink_format, build_uplink, uplink_key
+from fl_lightning.wire.formats import link_format, serial_of
 from fl_lightning.wire.roster import Roster
-from fl_lightning.wire.uplink import Uplink
 
 from .averaging import average_replies
-from .base import Metrics, Replies, S
-from .bit_widths import BitWidths, has_bit_widths
-from .differences import DifferenceStrategy
+from .base import DifferenceStrategy, Metrics, Replies, S
 from .optimizers import ServerOptimizer, Sgd
+
+_WIDTH_COLUMNS = ("bits", "min_bits", "max_bits")
 
 
 class FedAvg(DifferenceStrategy[S]):
+    """After the first round has begun, `weights` is a view of what the link holds."""
+
     def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         super().__init__(config, task, model, roster)
-        self.spec = spec_of(model)
-        self.up = self.build_uplink()
-        format_ = build_downlink_format(config, self.spec)
-        is_sent = bool(format_.coded.shapes) and is_pretrained(config, task, model)
-        self.down = open_downlink(
-            format_, config.coding("downlink"), self.weights, is_pretrained=is_sent
+        self.format = link_format(config, self.spec_of(model))
+        up, down, server = self.format.uplink, self.format.downlink, config.server
+        # Without a codec, a model that the seed gives is sent all the same, as baselines count it.
+        is_loaded = config.model.name == "huggingface"
+        self._clients_hold_first = (is_loaded or down.codec) and not is_pretrained(
+            config, task, model
         )
-        is_rarely_asked = config.data.clients > WORTHWHILE_GAP * config.clients_per_round
-        if is_rarely_asked and isinstance(self.down, CatchUpDownlink):
-            self.down.stop_lanes()
-        server = config.server
         self.optimizer: ServerOptimizer = (
             construct(OPTIMIZERS[server.optimizer].path, dict(server)) if server else Sgd()
         )
-        self.optimizer_states: dict[str, dict[str, Any]] = {}
-        self.receivers: dict[int, tuple[int, Any]] = {}
-        """Where the uplink's codec has state here: for each client, its last round, and that."""
-        self._lack_checkpoint: set[int] = set()
-        self.moving = self._moving()
-        if has_bit_widths(self.up):
-            self.columns = (*BitWidths.COLUMNS, *self.columns)
+        self.optimizer_states: Mapping[str, Any] = {}
+        is_plain = not (up.codec or down.codec) and self.optimizer == Sgd()
+        self.moving = set() if is_plain else {*self.format.spec.names(Role.PARAMETER), *up.names}
+        """The tensors whose changes are averaged. Of the others, the values are."""
+        self._scratch, self._tickets = Scratch(), dict[int, Ticket]()
+        self._code_bytes: dict[str, list[int]] = {}
+        rated = [f"{way}_rate" for way in DIRECTIONS if getattr(self.format, way).has_rates]
+        self.columns = (*(_WIDTH_COLUMNS if _quantizer(up) else ()), *rated, *self.columns)
+
+    def spec_of(self, model: nn.Module) -> ModelSpec:
+        """Describe what travels."""
+        return spec_of(model)
+
+    def first_version(self) -> Tensors:
+        return self.weights
 
     def spill_to(self, folder: Path | None) -> None:
-        if isinstance(self.down, CatchUpDownlink):
-            self.down.folder = folder and folder / "fl-copies"
+        self._scratch = Scratch(folder)
 
-    def build_uplink(self) -> Uplink:
-        return build_uplink(self.config, self.spec)
+    @cached_property
+    def link(self) -> ServerLink:
+        link = ServerLink(self.format, self._scratch)
+        first = link.publish(self.first_version().items())
+        if self._clients_hold_first:
+            link.assume(first)
+        self.weights = cast(Tensors, link.model(self.weights))
+        return link
 
-    def uplink_of(self, client: int) -> Uplink:
-        return self.up
-
-    def _moving(self) -> dict[str, Role]:
-        """Name the tensors whose changes are averaged. Of the others, the values are."""
-        if not self.up.coded.shapes and self.down.is_lossless and self.optimizer == Sgd():
-            return {}
-        return {
-            name: role
-            for name, role in self.spec.roles.items()
-            if role == Role.PARAMETER or (role == Role.BUFFER and name in self.up.coded.shapes)
-        }
+    def uplink_of(self, client: int) -> Coder:
+        return self.format.uplink
 
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
-        if self.down.version == 0:  # Flower's `Strategy.start` may have brought other weights
-            self.down.start_from(self.weights)
-        loading = set(clients) - self._lack_checkpoint if self._skips_model(round_) else set()
-        check = {"base": encode_count(0), "checksum": checksum(self.weights)} if loading else {}
-        payloads = {k: check if k in loading else self.down.payload_for(k) for k in clients}
-        for client in self.receivers.keys() & payloads:
-            payloads[client] = payloads[client] | {"turn": encode_count(self.receivers[client][0])}
+        requests = self.link.request({k: serial_of(self.config, round_, k) for k in clients})
+        self._tickets |= {client: ticket for client, (_, ticket) in requests.items()}
+        payloads = {client: payload for client, (payload, _) in requests.items()}
+        for payload in payloads.values():
+            self._count_codes("downlink", payload)
         return payloads
 
-    def _skips_model(self, round_: int) -> bool:
-        """A checkpoint that every client loads is only checked. A coded downlink does so anyway."""
-        model = self.config.model
-        is_loaded = model.name == "huggingface" and not model.weights
-        return round_ == 1 and self.down.is_lossless and is_loaded
-
     def forget(self, client: int) -> None:
-        self._lack_checkpoint.add(client)
-        self.down.forget(client)
+        self.link.forget(client)
 
-    def decode(self, round_: int, client: int, payload: Payload) -> Tensors:
-        """Return the change of each moving tensor, and the value of each other."""
-        uplink, received = self.uplink_of(client), self.down.received_by(client)
-        key = uplink_key(self.config, uplink, round_, self.down.version, client)
-        _, state = self.receivers.pop(client, (0, None))
-        state = None if "restart" in payload else state
-        update, state = uplink.decode(payload, received, state, key, self.moving)
-        if state is not None:
-            self.receivers[client] = round_, state
-        self.down.acknowledge(client)
-        return update
+    def decode(self, client: int, payload: Payload) -> Iterator[tuple[str, Tensor]]:
+        """Yield the change of each moving tensor, and the value of each other."""
+        self._count_codes("uplink", payload)
+        weights = {"examples": decode_count(part(payload, "examples"))}
+        ticket, coder = self._tickets.pop(client), self.uplink_of(client)
+        return self.link.receive(ticket, payload, weights, self.moving, coder)
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
-        widths = BitWidths()
+        widths: Counter[int] = Counter()
 
-        def decode(client: int, payload: Payload) -> Tensors:
-            update = self.decode(round_, client, payload)
-            widths.count(self.uplink_of(client), payload)
-            return update
+        def decode(client: int, payload: Payload) -> Iterator[tuple[str, Tensor]]:
+            yield from self.decode(client, payload)
+            if quantizer := _quantizer(coder := self.uplink_of(client)):
+                for name in coder.names:
+                    count = math.prod(self.format.spec.shapes[name])
+                    widths[quantizer.bits_in(payload[f"codes/{name}"])] += count
 
-        mean, metrics = average_replies(self.without_stale(replies), decode, self.weights)
+        mean, metrics = average_replies(self.without_stale(replies), decode, None, self.moving)
+        if widths:
+            mean_width = sum(bits * count for bits, count in widths.items()) / widths.total()
+            metrics |= zip(_WIDTH_COLUMNS, (mean_width, min(widths), max(widths)), strict=True)
+        return metrics | self.take_step(mean)
+
+    def take_step(self, mean: Tensors) -> Metrics:
+        """End the round, and use `mean` up. It is empty if no reply came. Return the rates."""
+        self._tickets = {}
         if mean:
-            self.take_step(round_, mean)
-        return metrics | widths.metrics()
+            self.link.publish(self._stepped(mean))
+            self.weights = cast(Tensors, self.link.model(self.weights))
+        rates = {}
+        for way, sizes in self._code_bytes.items():
+            coder = getattr(self.format, way)
+            values = sum(math.prod(self.format.spec.shapes[name]) for name in coder.names)
+            rates[f"{way}_rate"] = 8 * sum(sizes) / len(sizes) / max(1, values)
+        self._code_bytes = {}
+        return rates
 
-    def take_step(self, round_: int, mean: Tensors) -> None:
-        step = {name: mean[name] for name in self.moving}
-        for name in [name for name, role in self.moving.items() if role == Role.PARAMETER]:
-            state = self.optimizer_states.get(name, {})
-            step[name], self.optimizer_states[name] = self.optimizer.step(step[name], state)
-        if self.config.server and not all_finite(step.values()):
-            raise RunError("the server's step is NaN or infinite; try a smaller server.lr")
-        target = self.down.target
-        weights = target | mean | {name: target[name] + change for name, change in step.items()}
-        self.down.publish(weights, step, round_)
-        self.weights = self.down.best_model(self.moving)
+    def _stepped(self, mean: Tensors) -> Iterator[tuple[str, Tensor]]:
+        before, states = self.link.version.weights, dict[str, Any]()
+        for name, role in self.format.spec.roles.items():
+            value = mean.pop(name)
+            if name in self.moving and role == Role.PARAMETER:
+                value, state = self.step(name, value, self.optimizer_states.get(name, {}))
+                states |= {name: hold(state, self._scratch)} if state else {}
+                if self.config.server and not all_finite([value]):
+                    raise RunError("the server's step is NaN or infinite; try a smaller server.lr")
+            yield name, before[name] + value if name in self.moving else value
+        self.optimizer_states = Stored(states)
+
+    def step(self, name: str, change: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """Return what is added to one parameter, given its mean change, and its next state."""
+        return self.optimizer.step(change, state)
+
+    def _count_codes(self, way: str, payload: Payload) -> None:
+        if getattr(self.format, way).has_rates:
+            size = sum(len(data) for name, data in payload.items() if name.startswith("codes/"))
+            self._code_bytes.setdefault(way, []).append(size)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"optimizer": self.optimizer_states, "receivers": self.receivers}
-        return super().state_dict() | self.down.state_dict() | own
+        return {"link": self.link.state_dict(), "optimizer": self.optimizer_states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        if self.down.is_lossless:
-            self.down.start_from(self.weights)
-        self.down.load_state_dict(state)
-        self.optimizer_states = dict(state.get("optimizer", {}))
-        self.receivers = dict(state.get("receivers", {}))
+        self.link.load_state_dict(state["link"])
+        self.weights = cast(Tensors, self.link.model(self.weights))
+        self.optimizer_states = state["optimizer"]
+
+
+def _quantizer(coder: Coder) -> Quantizer | None:
+    codec = getattr(coder.codec, "codec", None)
+    return codec if isinstance(codec, Quantizer) else None

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fl_lightning.codecs.backend import TORCH
 from fl_lightning.codecs.codes import read_codes
 from fl_lightning.codecs.payload import Payload, checksum, part, read_plain, size_of, write_plain
-from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.link.meter import Traffic, coding
 from fl_lightning.models.build import build_model
 from fl_lightning.models.tensors import Tensors, bit_trained, share_equal
@@ -21,12 +21,10 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions
-from fl_lightning.wire.ledger import Ledger
 from fl_lightning.wire.roster import Roster
 
 from .averaging import average_replies
-from .base import Metrics, Replies
-from .differences import DifferenceStrategy
+from .base import DifferenceStrategy, Metrics, Replies
 
 log = logging.getLogger("fl_lightning")
 
@@ -44,8 +42,8 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
         self.plain = [name for name in self.weights if name not in self.quantized]
         self.sent: dict[str, CodedTensor] = {}
         self.last_codes: Tensors = {}
-        """With entropy coding, the latest codes that any client answered: the ledger's version."""
-        self.ledger = Ledger(is_pretrained=True)
+        """With entropy coding, the latest codes that any client answered."""
+        self.holders: set[int] = set()
         self._last_quantized: tuple[int, list[Tensor], dict[str, CodedTensor]] = -1, [], {}
         self.initial_sparsity = self.sparsity(self.weights, round_=0)
 
@@ -72,7 +70,7 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
         alone = dict(plain)
         for name, coded in self.sent.items():
             alone |= coded.write(name, entropy)
-        holders = {k for k in clients if self.ledger.held_by(k) == self.ledger.version}
+        holders = self.holders.intersection(clients)
         if not holders:
             return dict.fromkeys(clients, alone)
         relative = plain | {"base": checksum(self.last_codes)}
@@ -82,7 +80,7 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
         return {client: shorter if client in holders else alone for client in clients}
 
     def forget(self, client: int) -> None:
-        self.ledger.forget(client)
+        self.holders.discard(client)
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
         active = active_positions(self.settings, self.config.seed, round_)
@@ -108,14 +106,9 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
                 value = coded.frozen(active).add_(value, alpha=coded.step * 2**active.start)
             self.weights[name] = value
         if entropy and answered:
-            self._hold(sorted(answered))
+            self.holders = answered
             self.last_codes = {name: coded.codes for name, coded in self.sent.items()}
         return metrics | {"sparsity": self.sparsity(self.weights, round_)}
-
-    def _hold(self, clients: Sequence[int]) -> None:
-        self.ledger.advance({})
-        for client in clients:
-            self.ledger.acknowledge(client)
 
     def sparsity(self, weights: Tensors, round_: int) -> float:
         """Return the share of codes that mean exactly zero, as the next round would send them."""
@@ -126,12 +119,9 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
         return super().summarise(traffic) | {"initial_sparsity": self.initial_sparsity}
 
     def state_dict(self) -> dict[str, Any]:
-        held = {"last_codes": self.last_codes, "ledger": vars(self.ledger.copy())}
+        held = {"last_codes": self.last_codes, "holders": sorted(self.holders)}
         return super().state_dict() | held
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.last_codes = dict(state.get("last_codes", {}))
-        self.ledger = Ledger.from_state(state.get("ledger", {"is_pretrained": True}))
-        if "holders" in state:  # a checkpoint of format 1
-            self._hold(state["holders"])
+        self.last_codes, self.holders = dict(state["last_codes"]), set(state["holders"])

@@ -16,9 +16,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 from torch import Tensor, nn
 
+from fl_lightning.codecs.backend import TORCH
 from fl_lightning.codecs.payload import Payload, decode_plain, encode_count, part
 from fl_lightning.codecs.quantizers import at_width
-from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.errors import RunError
 from fl_lightning.link.meter import Traffic, coding
 from fl_lightning.models.split import ENCODER, as_input, halves, output_shape, output_width

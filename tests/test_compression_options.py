@@ -60,7 +60,8 @@ def test_a_fedbif_client_that_lost_its_codes_is_sent_them_alone():
 
 
 def test_error_feedback_costs_no_bytes_and_recovers_what_top_k_drops():
-    job = {"method.name": "topk", "method.fraction": 0.01, "train.rounds": 8}
+    job = {"method.name": "topk", "method.fraction": 0.01, "method.dense_up_to": 0}
+    job |= {"train.rounds": 8}
     without, fed = (finish(small_training(job | {"method.error_feedback": e})) for e in (0, 1))
     assert fed[0] == without[0]
     assert total(fed) == total(without)

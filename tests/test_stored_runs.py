@@ -2,13 +2,14 @@
 
 import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
-from fl_lightning.strategies.fedavg import FedAvg
 
 import fl_lightning
 from fl_lightning.codecs.trees import load_tree
+from fl_lightning.link.coder import Coder
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.training.evaluation import evaluate
 from fl_lightning.training.reopening import reopen_config
@@ -70,22 +71,23 @@ def test_a_stored_sweep_is_finished_and_gives_the_table_that_it_gave(cli, monkey
     assert all(cell in table for cell in ("18.3 ± 2.4", "15.8 ± 5.9", "-2.5 ± 3.5", "28.7×"))
 
 
-def test_thrifts_stored_differences_decode_to_the_model_that_they_were_made_for():
-    shutil.copytree(REPOSITORY / "tests/stored/format-1/thrift", "run")
-    with zipfile.ZipFile("run/checkpoint/round-0000002.zip") as before:
-        replica = load_tree(before.read("server"))["strategy"]["replicas"][1]
-    fl_lightning.resume("run", {"train.rounds": 3})
-    with zipfile.ZipFile("run/checkpoint/round-0000003.zip") as after:
-        torch.testing.assert_close(load_tree(after.read("clients/1/model"))["weights"], replica)
-
-
-@pytest.mark.parametrize("name", ["thrift", "thrift-sampled"])
-def test_a_stored_thrift_run_keeps_its_clients_copies(name, monkeypatch):
-    run = shutil.copytree(REPOSITORY / "tests/stored/format-1" / name, "run")
-    before = RunFolder.existing(run).result().metrics
-    monkeypatch.setattr(FedAvg, "forget", lambda *_: pytest.fail("a client's copy was of no use"))
-    after = fl_lightning.resume(run, {"train.rounds": len(before) + 6}).metrics
+@pytest.mark.parametrize("name", ["format-1/thrift", "format-2/thrift-sampled"])
+def test_a_stored_thrift_runs_clients_are_sent_the_model_again_and_go_on_learning(name):
+    copy(name)
+    before = RunFolder.existing("run").result().metrics
+    after = fl_lightning.resume("run", {"train.rounds": len(before) + 6}).metrics
+    assert after[len(before)]["downlink_rate"] > 6
     assert after[-1]["loss"] < before[-1]["loss"]
+
+
+def test_the_errors_that_a_stored_runs_clients_feed_back_are_kept(monkeypatch):
+    copy("format-2/fedpaq-feedback")
+    with zipfile.ZipFile(max(Path("run/checkpoint").iterdir())) as archive:
+        stored = load_tree(archive.read("clients/0/uplink"))[1]["error"]
+    drafts, prepare = [], Coder._prepare
+    monkeypatch.setattr(Coder, "_prepare", lambda c, n, d: drafts.append(d) or prepare(c, n, d))
+    fl_lightning.resume("run", {"train.rounds": len(read_metrics("run")) + 1})
+    torch.testing.assert_close(drafts[0].error, stored, rtol=0, atol=0)
 
 
 def test_a_run_from_before_a_setting_existed_cannot_go_on_with_another_value_of_it():

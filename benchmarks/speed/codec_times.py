@@ -8,12 +8,12 @@ from functools import partial
 
 import torch
 
+from fl_lightning.codecs.backend import TorchBackend
 from fl_lightning.codecs.base import ArrayCodec
 from fl_lightning.codecs.qsgd import QSGD
 from fl_lightning.codecs.quantizers import FixedWidth
 from fl_lightning.codecs.signs import Signs
 from fl_lightning.codecs.topk import TopK
-from fl_lightning.codecs.torch_backend import TorchBackend
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.resnet import resnet
 from fl_lightning.tasks.spec import TaskSpec

@@ -1,1 +1,1 @@
-"""Changes to a model as bytes, and back. Only `torch_backend` imports torch."""
+"""Changes to a model as bytes, and back. Torch is loaded only for a caller that has tensors."""

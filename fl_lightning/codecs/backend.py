@@ -4,8 +4,10 @@ A codec is written once against a `Backend`. The mod gives it NumPy arrays, and 
 run gives it tensors, which then stay on their device until they are packed.
 """
 
+import importlib
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,14 @@ Arrays = dict[str, Array]
 class Backend:
     """NumPy. `TorchBackend` overrides each method."""
 
-    xp: Any = np
-    """The module, for the functions that both libraries name alike."""
-    is_host = True
+    @property
+    def xp(self) -> Any:
+        """The module, for the functions that both libraries name alike."""
+        return np
+
+    @property
+    def is_host(self) -> bool:
+        return True
 
     @property
     def host(self) -> "Backend":
@@ -61,7 +68,59 @@ class Backend:
         return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)).astype("f4")[:, None]
 
 
+@dataclass(frozen=True)
+class TorchBackend(Backend):
+    """Torch, on one device. It is imported on first use."""
+
+    device: Any
+
+    @property
+    def xp(self) -> Any:
+        return importlib.import_module("torch")
+
+    @property
+    def is_host(self) -> bool:
+        return str(self.device) == "cpu"
+
+    @property
+    def host(self) -> Backend:
+        return TORCH
+
+    def array(self, values: Array) -> Array:
+        if not is_tensor(values):
+            values = self.xp.from_numpy(np.require(values, requirements=["C", "W"]))
+        return values.detach().to(self.device).contiguous()
+
+    def empty(self, count: int, dtype: str) -> Array:
+        return self.xp.empty(count, dtype=getattr(self.xp, dtype), device=self.device)
+
+    def astype(self, values: Array, dtype: str) -> Array:
+        return values.to(getattr(self.xp, dtype))
+
+    def generator(self, key: int) -> Any:
+        return self.xp.Generator(self.device).manual_seed(key)
+
+    def seed(self, generator: Any) -> int:
+        return int(self.xp.randint(2**62, (), generator=generator))
+
+    def uniform(self, shape: Sequence[int], generator: Any) -> Array:
+        return self.xp.rand(tuple(shape), generator=generator, device=self.device)
+
+    def extremes(self, values: Array) -> tuple[float, float]:
+        low, high = self.xp.stack(self.xp.aminmax(values)).tolist()
+        return low, high
+
+    def largest(self, values: Array, count: int) -> Array:
+        if self.is_host and (positions := clearly_largest(to_numpy(values), count)) is not None:
+            return self.array(positions)
+        return values.topk(count, sorted=False).indices.sort().values
+
+    def row_norms(self, rows: Array) -> Array:
+        return self.xp.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=self.xp.float64).float()
+
+
 NUMPY = Backend()
+TORCH = TorchBackend("cpu")
 
 
 def clearly_largest(values: np.ndarray, count: int) -> np.ndarray | None:
@@ -76,11 +135,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def backend_of(values: Array) -> Backend:
-    if not is_tensor(values):
-        return NUMPY
-    from fl_lightning.codecs.torch_backend import TorchBackend
-
-    return TorchBackend(values.device)
+    return TorchBackend(values.device) if is_tensor(values) else NUMPY
 
 
 def to_numpy(values: Array) -> np.ndarray:
@@ -104,6 +159,21 @@ def difference(after: Array, before: Array) -> Array:
     with np.errstate(over="ignore"):  # callers refuse a change that is not finite
         exact = np.subtract(after, before, dtype=np.result_type(after, before, np.float32))
         return np.asarray(exact, np.float32)
+
+
+def inner(first: Array, second: Array) -> float:
+    """Return the sum of the products, in an order that does not depend on the number of threads."""
+    a, b = (to_numpy(values).reshape(-1) for values in (first, second))
+    blocks = range(0, len(a), 2**16)  # float32 adds up so many well, and twice as fast as float64
+    return sum(float(np.einsum("i,i", a[i : i + 2**16], b[i : i + 2**16])) for i in blocks)
+
+
+def energy(values: Array) -> float:
+    """Return the sum of the squares."""
+    if values.itemsize > 2 and 1e-25 < (quick := inner(values, values)) < 1e35:
+        return quick
+    flat = to_numpy(values).reshape(-1)
+    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
 
 
 def plus_into(fresh: Array, other: Array | None) -> Array:

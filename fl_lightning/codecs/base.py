@@ -1,9 +1,9 @@
-"""The two interfaces that a codec can have: of one tensor, or of a whole model."""
+"""`ModelCodec`, which the link works with, and `Codec`, which `adapters` turns into one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fl_lightning.codecs.backend import NUMPY, Array, Arrays, Backend
 from fl_lightning.codecs.spec import ModelSpec
@@ -59,10 +59,10 @@ class Context:
     """A seed for shared randomness, below 2^63. It is new for each message."""
     spec: ModelSpec
     """`spec.shapes` has the name and shape of each array of the change."""
-    base: Mapping[str, Array] = field(default_factory=dict)
-    """For our own stages: the model that the change applies to."""
     backend: Backend = NUMPY
-    """For our own stages: where the arrays are, or are wanted."""
+    """For a codec that works `on_device`: where the arrays are, or are wanted."""
+    rates: Mapping[str, float] = field(default_factory=dict)
+    """For the encoder of a codec that `has_rates`: the bits a value to spend on each array."""
 
 
 class ModelCodec(ABC):
@@ -85,6 +85,18 @@ class ModelCodec(ABC):
                 shapes = context.spec.shapes.items()
                 return {n: np.frombuffer(payload[n], "<f2").reshape(s) for n, s in shapes}, state
     """
+
+    # The built-in codecs declare what the link may do with them.
+    is_separable: ClassVar[bool] = False
+    """Whether it takes any subset of the arrays, and changes none of its arguments in place."""
+    has_rates: ClassVar[bool] = False
+    """Whether it is unbiased, has a usual rate `bits`, and follows `context.rates`."""
+    may_shrink: ClassVar[bool] = True
+    """Whether feedback may scale a change down, to keep the codec's error below it."""
+
+    @property
+    def on_device(self) -> bool:
+        return False
 
     def init(self, spec: ModelSpec) -> Any:
         """Return the state before the first message, given `spec.shapes`. By default it is None."""

@@ -1,5 +1,6 @@
 """EDEN (Vargaftik et al., 2022): rotate, quantize for a Gaussian, and scale away the bias."""
 
+import io
 import math
 from dataclasses import dataclass
 from functools import cache
@@ -10,11 +11,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from fl_lightning.codecs.backend import Arrays
+from fl_lightning.codecs.backend import Arrays, energy, inner
 from fl_lightning.codecs.base import Context, ModelCodec
-from fl_lightning.codecs.hadamard import Rotation
 from fl_lightning.codecs.packing import pack, packed_length, unpack
 from fl_lightning.codecs.payload import decode_number, encode_number, expect_length
+from fl_lightning.codecs.thrift.rotations import pieces_of, rotate
 
 _FEWEST_CODED = 16
 """With fewer values, the levels may barely overlap them, and the unbiased scale explodes."""
@@ -25,40 +26,55 @@ class Eden(ModelCodec):
     """A tensor x is sent as S and Q(Rx), where S = ‖x‖² / ⟨Rx, Q(Rx)⟩, and decodes to S·R⁻¹Q(Rx).
 
     At a fractional rate, a share of the rotated values gets one bit more than the rest. The
-    rotation is random, so the first values are as good as a random share.
+    rotation is random, so the first values are as good as a random share. A long tensor is coded
+    in pieces, as in the authors' own code.
     """
 
     bits: Annotated[
         float, Field(ge=0.02, le=8, description="Bits a value, 0.02 to 8, fractions included.")
     ] = 1.0
 
+    is_separable = True
+
     def encode(self, change: Arrays, state: Any, context: Context) -> tuple[dict[str, bytes], Any]:
         payload = {}
         for number, (name, tensor) in enumerate(change.items()):
-            deviation = math.sqrt(np.square(tensor, dtype=np.float64).mean())
-            values = tensor.reshape(-1) / np.float32(deviation or 1)
-            rotated = Rotation(len(values), [context.key, number]).forward(values)
-            data, overlap = b"", 0.0
-            for share, bits in self._shares(len(values)):
-                levels = lloyd_max_levels(bits)
-                codes = np.searchsorted((levels[1:] + levels[:-1]) / 2, rotated[share])
-                overlap += float((rotated[share] * levels[codes]).sum(dtype=np.float64))
-                data += pack(codes, bits)
-            payload[name] = encode_number(overlap and deviation * len(values) / overlap) + data
+            flat = tensor.reshape(-1)
+            payload[name] = b"".join(
+                self._encode(flat[piece], [context.key, number, piece.start])
+                for piece in pieces_of(len(flat))
+            )
         return payload, state
+
+    def _encode(self, values: np.ndarray, seed: list[int]) -> bytes:
+        deviation = math.sqrt(energy(values) / len(values))
+        # One rotation leaves a sparse vector far from Gaussian.
+        rotated = rotate(rotate(values / np.float32(deviation or 1), [*seed, 0]), [*seed, 1])
+        data, overlap = b"", 0.0
+        for share, bits in self._shares(len(values)):
+            levels = lloyd_max_levels(bits)
+            codes = np.searchsorted((levels[1:] + levels[:-1]) / 2, rotated[share])
+            overlap += inner(rotated[share], levels[codes])
+            data += pack(codes, bits)
+        return encode_number(overlap and deviation * len(values) / overlap) + data
 
     def decode(self, payload: dict[str, bytes], state: Any, context: Context) -> tuple[Arrays, Any]:
         change = {}
         for number, (name, shape) in enumerate(context.spec.shapes.items()):
-            data, count, start = payload[name], math.prod(shape), 4
-            rotated = np.zeros(count, np.float32)
-            for share, bits in self._shares(count):
-                end = start + packed_length(length := share.stop - share.start, bits)
-                rotated[share] = lloyd_max_levels(bits)[unpack(data[start:end], length, bits)]
-                start = end
-            expect_length(data, start, f"the codes of {name}")
-            values = Rotation(count, [context.key, number]).backward(rotated)
-            change[name] = (values * decode_number(data[:4])).reshape(shape)
+            stream, flat = io.BytesIO(payload[name]), np.zeros(math.prod(shape), np.float32)
+            for piece in pieces_of(len(flat)):
+                scale, values = decode_number(stream.read(4)), flat[piece]
+                for share, bits in self._shares(len(values)):
+                    count = share.stop - share.start
+                    codes = unpack(stream.read(packed_length(count, bits)), count, bits)
+                    values[share] = lloyd_max_levels(bits)[codes]
+                for turn in (1, 0):
+                    values = rotate(
+                        values, [context.key, number, piece.start, turn], backwards=True
+                    )
+                flat[piece] = values * scale
+            expect_length(payload[name], stream.tell(), f"the codes of {name}")
+            change[name] = flat.reshape(shape)
         return change, state
 
     def _shares(self, count: int) -> list[tuple[slice, int]]:

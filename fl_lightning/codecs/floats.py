@@ -7,31 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fl_lightning.codecs.backend import NUMPY, Array, Arrays, Backend, to_numpy
-from fl_lightning.codecs.base import ArrayCodec, Context
+from fl_lightning.codecs.backend import NUMPY, Array, Backend, to_numpy
+from fl_lightning.codecs.base import ArrayCodec
 from fl_lightning.codecs.payload import (
-    Payload,
     WireError,
     decode_plain,
     encode_plain,
     expect_length,
 )
-from fl_lightning.codecs.spec import ModelSpec
-from fl_lightning.codecs.stage import Stage
-
-
-@dataclass(frozen=True)
-class Uncoded(Stage):
-    """`float32`: it codes no change, so the whole model travels as plain values."""
-
-    def covers(self, spec: ModelSpec) -> list[str]:
-        return []
-
-    def encode(self, change: Arrays, state: Any, context: Context) -> tuple[Payload, Any]:
-        return {}, None
-
-    def decode(self, payload: Payload, state: Any, context: Context) -> tuple[Arrays, Any]:
-        return {}, None
 
 
 @dataclass(frozen=True)

@@ -148,3 +148,24 @@ def checksum(tensors: Mapping[str, Array]) -> bytes:
     for name in sorted(tensors):
         value = zlib.crc32(encode_plain(tensors[name]), value)
     return encode_count(value)
+
+
+def write_mask(mask: np.ndarray) -> bytes:
+    """Return no bytes for a mask that is all false, else its bits, deflated if that is shorter."""
+    if not mask.any():
+        return b""
+    packed = np.packbits(mask).tobytes()
+    return min(packed, zlib.compress(packed, wbits=-15), key=len)
+
+
+def read_mask(data: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    count = math.prod(shape)
+    length = -(-count // 8)
+    try:
+        if len(data) < length:
+            data = zlib.decompress(data, wbits=-15) if data else bytes(length)
+    except zlib.error as error:
+        raise WireError("a mask is damaged") from error
+    if len(data) != length:
+        raise WireError("a mask is damaged")
+    return np.unpackbits(np.frombuffer(data, np.uint8), count=count).view(bool).reshape(shape)

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fl_lightning.codecs.backend import Arrays
 from fl_lightning.codecs.base import Context, ModelCodec
-from fl_lightning.codecs.payload import decode_plain, encode_plain
+from fl_lightning.codecs.payload import WireError, decode_plain, encode_plain
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,10 @@ class PowerSGD(ModelCodec):
         int, Field(ge=0, description="A tensor of up to this many values is sent whole.")
     ] = 0
 
+    is_separable = True
+
     def encode(self, change: Arrays, state: Any, context: Context) -> tuple[dict[str, bytes], Any]:
-        rng, payload, kept = np.random.default_rng(context.key), {}, state or {}
+        rng, payload, kept = np.random.default_rng(context.key), {}, dict(state or {})
         for name, tensor in change.items():
             if not self._is_factored(tensor.shape):
                 payload[name] = encode_plain(tensor)
@@ -49,6 +51,8 @@ class PowerSGD(ModelCodec):
                 change[name] = np.einsum("ri,rj->ij", *np.hsplit(both, [shape[0]])).reshape(shape)
             else:
                 change[name] = decode_plain(payload[name], shape)
+            if not np.isfinite(change[name]).all():
+                raise WireError("the factors are damaged")
         return change, state
 
     def _is_factored(self, shape: tuple[int, ...]) -> bool:

@@ -14,10 +14,9 @@ from fl_lightning.codecs.backend import (
     backend_of,
 )
 from fl_lightning.codecs.base import ArrayCodec
-from fl_lightning.codecs.codes import read_codes, write_codes
+from fl_lightning.codecs.codes import read_codes, round_to_codes, write_codes
 from fl_lightning.codecs.packing import padded_rows
 from fl_lightning.codecs.payload import WireError, decode_plain, encode_plain
-from fl_lightning.codecs.rounding import round_to_codes
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,10 @@ from fl_lightning.codecs.backend import (
     backend_of,
 )
 from fl_lightning.codecs.base import ArrayCodec
-from fl_lightning.codecs.codes import read_codes, write_codes
+from fl_lightning.codecs.codes import from_codes, read_codes, round_to_codes, write_codes
 from fl_lightning.codecs.floats import Float32
 from fl_lightning.codecs.packing import MAX_BITS
 from fl_lightning.codecs.payload import decode_number, encode_number
-from fl_lightning.codecs.rounding import from_codes, round_to_codes
 
 
 class Quantizer(ArrayCodec):

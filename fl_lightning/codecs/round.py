@@ -29,6 +29,9 @@ class Round(ModelCodec):
         float, Field(ge=0.01, le=100, description="The spacing, over a tensor's root mean square.")
     ] = 3.2
 
+    is_separable = True
+    may_shrink = False  # it never errs by more than its input, and its overshoot offsets the delay
+
     def encode(self, change: Arrays, state: Any, context: Context) -> tuple[bytes, Any]:
         headers, writer = b"", Writer()
         for tensor in change.values():

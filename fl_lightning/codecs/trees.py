@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from fl_lightning.codecs.backend import is_tensor, to_numpy
+from fl_lightning.codecs.backend import TORCH, is_tensor, to_numpy
 
 _NUMPY_ONLY = {"library": "numpy"}
 
@@ -39,8 +39,6 @@ def _flattened(tree: Any) -> tuple[str, dict[str, Any], dict[str, str] | None]:
 
     def structure(node: Any) -> Any:
         key = str(len(arrays) + len(tensors))
-        if isinstance(node, Path):  # it comes back as the file's bytes
-            node = node.read_bytes()
         if isinstance(node, bytes):
             arrays[key] = np.frombuffer(node, np.uint8)
             return {"bytes": key}
@@ -62,8 +60,6 @@ def _flattened(tree: Any) -> tuple[str, dict[str, Any], dict[str, str] | None]:
     arrays["tree"] = np.frombuffer(json.dumps(structure(tree)).encode(), np.uint8)
     if not tensors:
         return "numpy", arrays, _NUMPY_ONLY
-    from fl_lightning.codecs.torch_backend import TORCH
-
     tensors |= {key: TORCH.array(array.copy()) for key, array in arrays.items()}
     return "torch", tensors, None
 

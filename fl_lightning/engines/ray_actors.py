@@ -87,7 +87,6 @@ class RayEngine(Engine):
         if self._lost:
             # The survivors may still be working through calls from before the loss.
             self._stop_actors()
-            self.job = self.job.retried()
             if self._on_cluster:
                 self._placement = self._placed_again()
             self._lost = False
@@ -131,8 +130,6 @@ class RayEngine(Engine):
 
     def _stop_actors(self) -> None:
         if pool := self._pool:
-            if self._on_cluster and self.job.spills_to_disk:
-                pool.finished(pool.call_all("call", "forget"), seconds=10)
             pool.stop()
         self._pool, self._last_stored = None, (None, None)
 

@@ -1,11 +1,8 @@
 """A few clients in one process, with their data, their state and one model between them."""
 
-import secrets
-import shutil
-import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +20,7 @@ from fl_lightning.data.items import predict
 from fl_lightning.data.lazy import datamodule_in
 from fl_lightning.engines.batching import BATCHED_CLIENTS, Batching
 from fl_lightning.engines.node import Node, client_app
-from fl_lightning.link.store import Store
+from fl_lightning.link.store import Scratch, Store
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, meta_model, model_bytes, place
 from fl_lightning.models.devices import CPU, clients_device, device_name, own_device
@@ -47,8 +44,6 @@ class Job:
     """Whether the clients' state is too large for memory."""
     scratch: Path | None = None
     """Where it then goes. By default, the temporary folder of each worker's machine."""
-    attempts: tuple[str, ...] = field(default_factory=lambda: (secrets.token_hex(8),))
-    """A name for each set of workers' files, since one that was given up on may still write."""
     batching: Batching = field(default_factory=Batching)
     """The engine works it out, since it knows whether its workers have GPUs."""
 
@@ -65,9 +60,6 @@ class Job:
             config = config.holding(config.objects | {"model": copy_on_host(model)}, config.row)
         return vars(self) | {"config": config}
 
-    def retried(self) -> "Job":
-        return replace(self, attempts=(*self.attempts, secrets.token_hex(8)))
-
 
 class Worker:
     def __init__(self, job: Job, clients: Sequence[int]) -> None:
@@ -76,11 +68,6 @@ class Worker:
         keep_freed_memory()
         # A worker without clients only tests, as on a Flower server, and needs no GPU for that.
         self._job, self._device = job, (clients_device if clients else own_device)(config.engine)
-        scratch = Path(job.scratch or tempfile.gettempdir())
-        for attempt in job.attempts[:-1]:
-            for abandoned in scratch.glob(f"fl-{attempt}-*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
-        self._spill_folder = scratch / f"fl-{job.attempts[-1]}-{secrets.token_hex(4)}"
         self._model = build_model(config, task)
         place(self._model, self._device, config.model)
         self._normalise = Normalise(task, self._device, row_major=config.model.is_own)
@@ -182,9 +169,7 @@ class Worker:
         self._nodes[client].state.load(slot, data)
 
     def forget(self) -> None:
-        """Return every client to the state it started in, and remove its files."""
-        shutil.rmtree(self._spill_folder, ignore_errors=True)
-        for client, node in self._nodes.items():
-            node.state = Store(
-                self._spill_folder / str(client) if self._job.spills_to_disk else None
-            )
+        """Return every client to the state it started in."""
+        scratch = Scratch(self._job.scratch) if self._job.spills_to_disk else None
+        for node in self._nodes.values():
+            node.state = Store(scratch)

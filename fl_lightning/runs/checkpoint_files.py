@@ -15,9 +15,7 @@ import safetensors
 from fl_lightning.runs.layout import checkpoint_paths
 from fl_lightning.runs.result import Row
 
-CHECKPOINT_FORMAT = 2
-READABLE_FORMATS = (1, 2)
-"""The strategies and clients read their own state of format 1."""
+CHECKPOINT_FORMAT = 3
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, ValueError, RuntimeError)
 """What reading a damaged checkpoint may raise."""
 
@@ -35,15 +33,6 @@ class CheckpointFile:
     def rounds(self) -> int:
         return len(self.rows)
 
-    @property
-    def is_final(self) -> bool:
-        """Whether it was written after the last round of its run."""
-        return bool(self.rounds == self.config["train"]["rounds"])
-
-    def server_state(self) -> bytes:
-        with zipfile.ZipFile(self.path) as archive:
-            return archive.read("server")
-
 
 def newest_checkpoint(run: Path) -> CheckpointFile | None:
     """Return the newest checkpoint that can be read. Damaged ones are left where they are."""
@@ -56,10 +45,10 @@ def newest_checkpoint(run: Path) -> CheckpointFile | None:
 
 @functools.lru_cache(maxsize=1024)
 def _read(path: Path, _version: tuple[int, ...]) -> CheckpointFile:
-    """This reads the server's whole state, so it is done once for each version of a file."""
+    """This is done once for each version of a file."""
     with zipfile.ZipFile(path) as archive:
         manifest = json.loads(archive.read("manifest.json"))
-        if manifest["format"] not in READABLE_FORMATS:
+        if manifest["format"] > CHECKPOINT_FORMAT:
             raise ValueError(f"{path} has format {manifest['format']}")
         tensors = dict(safetensors.deserialize(archive.read("server")))
     # `codecs.trees` writes a dict as {"dict": [[key, value], ...]}.

@@ -6,7 +6,7 @@ Two releases were numbered 0.2.0. The first wrote no record.json, no `[task]` ta
 import json
 import math
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -250,3 +250,50 @@ def _tensors(path: Path) -> dict[str, Any]:
     with suppress(OSError, safetensors.SafetensorError):
         return dict(safetensors.deserialize(path.read_bytes()))
     return {}
+
+
+# Checkpoints of formats 1 and 2
+
+Slots = Iterable[tuple[int, str, bytes]]
+
+
+def current_state(
+    state: dict[str, Any], slots: Slots, strategy: Any
+) -> tuple[dict[str, Any], Slots]:
+    """Return a checkpoint's server state and its clients' slots as format 3 has them.
+
+    The clients' copies of the model are dropped, so each is sent the model again. The errors that
+    they feed back are kept. State that both ends of a codec share starts afresh.
+    """
+    own, state = state["strategy"], {"best": None, **state}
+    if "initial_sparsity" in vars(strategy):  # FedBiF
+        ledger = own.get("ledger", {"held": {}})
+        holders = [k for k, version in ledger["held"].items() if version == ledger["version"]]
+        state["strategy"] = {"holders": holders, "last_codes": {}, **own}
+    if not hasattr(type(strategy), "link"):
+        return state, slots
+
+    from fl_lightning.link.store import Stored
+
+    weights = Stored(own["weights"])
+    version = [len(state["rows"]), weights, weights, None, True]
+    link: dict[str, Any] = {"version": version, "replay": [version, []], "controller": {}}
+    link |= {"holdings": {}, "newcomer": None, "trained_from": []}
+    state["strategy"] = {"optimizer": {}, **own, "link": link}
+    return state, _fed_back_errors(slots, strategy.format.uplink.coded)
+
+
+def _fed_back_errors(slots: Slots, groups: Sequence[Any]) -> Iterator[tuple[int, str, bytes]]:
+    from fl_lightning.codecs.trees import dump_tree, load_tree
+    from fl_lightning.link.client import INDEX, Entry, slot_of
+
+    for client, slot, data in slots:
+        if slot == "uplink":
+            error = load_tree(data)[1].get("error")
+        else:  # format 1 had two names for it
+            error = load_tree(data) if slot in ("residuals", "error") else None
+        if error:
+            yield client, INDEX, dump_tree({1: Entry(uplink=1)})
+            for number, group in enumerate(groups):
+                own = {name: error[name] for name in group.shapes if name in error}
+                yield client, slot_of("uplink", 1, number), dump_tree({"error": own})

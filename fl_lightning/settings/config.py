@@ -22,9 +22,7 @@ from fl_lightning.settings.pipeline import (
     Coding,
     Direction,
     ServerSettings,
-    methods_coding,
 )
-from fl_lightning.settings.split import SplitSettings
 from fl_lightning.settings.tasks import TaskSettings
 from fl_lightning.settings.train import TrainSettings
 
@@ -85,7 +83,7 @@ class Config(Section):
     def coding(self, direction: Direction) -> Coding:
         if table := getattr(self, direction):
             return cast(CodecSettings, table).coding(direction, self.objects.get(direction))
-        return methods_coding(direction, self.method, self.row.codec)
+        return self.method.coding(direction, self.row.codec)
 
     def resolved(self) -> "Config":
         """Fill in the defaults that follow from other settings, and check that all fit together."""
@@ -105,11 +103,7 @@ class Config(Section):
             self.task.metrics_of(self.task.name)
         method, model = self.method.resolved(self.train), self.model.resolved()
         network = self._resolved_network()
-        if isinstance(method, SplitSettings):
-            method.check_groups(network.group_sizes(self.data.clients))
-            if not model.is_own:
-                model = model.with_cut()
-                method.check_cut(model.cuts()[int(model.cut)])
+        model = method.fitted_model(model, network.group_sizes(self.data.clients))
         tables = {"method": method, "model": model, "network": network}
         tables |= {"data": self.data.resolved(), "train": self.train.resolved()}
         self._check_pipeline()
@@ -117,21 +111,20 @@ class Config(Section):
         return self.model_copy(update={**tables, "engine": self.engine.resolved()})
 
     def _check_pipeline(self) -> None:
-        name, is_split = short_name(self.method.name), isinstance(self.method, SplitSettings)
-        if self.uplink and self.method.name != "fedavg":
+        name = short_name(self.method.name)
+        if self.uplink and "uplink" not in self.row.tables:
             raise ConflictError(
                 "uplink.codec",
                 f"{name} has an uplink of its own, set in [method]; give method.name=fedavg",
             )
-        averages = self.row.strategy in (METHODS["fedavg"].strategy, METHODS["dadaquant"].strategy)
         for table in ("downlink", "server"):
-            if getattr(self, table) and not averages:
+            if getattr(self, table) and table not in self.row.tables:
                 raise ConflictError(
                     name_key(table),
                     f"[{table}] works on the mean of the clients' updates, which {name} does not "
                     "take; give method.name=fedavg",
                 )
-        if self.train.proximal and is_split:
+        if self.train.proximal and self.method.splits_model:
             raise ConflictError(
                 "train.proximal", f"needs clients that hold the whole model, not {name}"
             )
@@ -139,7 +132,7 @@ class Config(Section):
     def _resolved_network(self) -> NetworkSettings:
         network, given = self.network, self.network.model_fields_set
         groups = len(network.shares if "shares" in given else network.mbps)
-        if not given & {"shares", "mbps"} and isinstance(self.method, SplitSettings):
+        if not given & {"shares", "mbps"}:
             groups = self.method.groups() or 1
         shares = network.shares if "shares" in given else (1 / groups,) * groups
         mbps = network.mbps if "mbps" in given else network.mbps * groups

@@ -35,7 +35,7 @@ def own_row(own: Any) -> Method:
         raise ValueError(f"a codec cannot have a setting called {taken[0]}")
     base = UpdateSettings if "entropy" in fields else _WithoutEntropy
     settings = create_model("CodecSettings", __base__=base, **fields)
-    return dataclasses.replace(METHODS["fedavg"], settings=settings, codec=own, description="")
+    return dataclasses.replace(METHODS["fedpaq"], settings=settings, codec=own, description="")
 
 
 def require_codec(own: Any, wanted: str = "a fl_lightning.Codec or ModelCodec") -> None:

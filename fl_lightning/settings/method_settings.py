@@ -1,10 +1,30 @@
 """What the settings of every method can say about it, before torch is imported."""
 
-from collections.abc import Hashable, Iterator
-from typing import Any, ClassVar, Self
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Self
 
 from fl_lightning.settings.fields import Section
+from fl_lightning.settings.model import ModelSettings
 from fl_lightning.settings.train import TrainSettings
+
+Direction = Literal["uplink", "downlink"]
+FLOAT32 = "codecs.floats:Float32"
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How one direction is coded, whether a table, a method or the mod's arguments said so."""
+
+    direction: Direction
+    codec: Any = FLOAT32
+    """An import path, a class or an instance."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    feedback: str = "none"
+    codes_statistics: bool = False
+    lanes: int = 1
+    chains: bool = True
+    """Without feedback: whether a client that missed rounds is sent their differences."""
 
 
 class MethodSettings(Section):
@@ -24,6 +44,22 @@ class MethodSettings(Section):
     def resolved(self, train: TrainSettings) -> Self:
         """Fill in the defaults that follow from the job."""
         return self
+
+    def coding(self, direction: Direction, codec: Any) -> Coding:
+        """Return how a direction without a table is coded, given the `codec` of the `Method`."""
+        return (
+            Coding(direction, codec, dict(self))
+            if codec and direction == "uplink"
+            else Coding(direction)
+        )
+
+    def groups(self) -> int | None:
+        """Return the number of groups in `[network]` that these settings are for, if it matters."""
+        return None
+
+    def fitted_model(self, model: ModelSettings, group_sizes: list[int]) -> ModelSettings:
+        """Fill in the model's defaults that follow from the method, and check that the two fit."""
+        return model
 
     def tied_to_rounds(self, before: int, after: int) -> str | None:
         """Name a setting whose default would differ between runs of these lengths."""

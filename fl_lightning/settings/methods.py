@@ -22,11 +22,18 @@ class Method:
     description: str = ""
     codec: Any = None
     """A class that both halves build from the method's settings, for the uplink."""
+    tables: tuple[str, ...] = ()
+    """Which of `[uplink]`, `[downlink]` and `[server]` it heeds."""
+
+
+_OF_THE_MEAN = ("downlink", "server")
+_ALL_TABLES = ("uplink", *_OF_THE_MEAN)
 
 
 def _averaging(description: str, settings: Any, codec: str | None = None) -> Method:
     halves = "strategies.fedavg:FedAvg", "clients.fedavg:FedAvgClient"
-    return Method(*halves, settings, description=description, codec=codec)
+    tables = _OF_THE_MEAN if codec else _ALL_TABLES
+    return Method(*halves, settings, description=description, codec=codec, tables=tables)
 
 
 def _preset(codec: str, description: str) -> Method:
@@ -59,6 +66,7 @@ METHODS = {
         whole_model.DAdaQuantSettings,
         description="updates quantized at a width for each round and client",
         codec=CODECS["fedpaq"].path,
+        tables=_OF_THE_MEAN,
     ),
     "fedbif": Method(
         "strategies.fedbif:FedBiF",
@@ -69,6 +77,13 @@ METHODS = {
     "topk": _preset("topk", "the largest values of each update"),
     "qsgd": _preset("qsgd", "updates quantized in steps of their L2 norm"),
     "thrift": _preset("thrift", "a fraction of a bit a parameter, both ways"),
+    "scaffold": Method(
+        "strategies.scaffold:Scaffold",
+        "clients.scaffold:ScaffoldClient",
+        whole_model.ScaffoldSettings,
+        description="fedavg, with control variates against the clients' drift",
+        tables=_ALL_TABLES,
+    ),
     "sfl": _split("split learning, sending all activations", split.SplitSettings),
     "sample-reduce": _split("split, on a part of each epoch", split.SampleReduceSettings),
     "split-topk": _split("split, sending the largest activations", split.SplitTopKSettings),

@@ -14,9 +14,8 @@ from fl_lightning.settings.fields import (
     ConflictError,
     Section,
 )
-from fl_lightning.settings.method_settings import MethodSettings
+from fl_lightning.settings.method_settings import FLOAT32, Coding, Direction, MethodSettings
 
-Direction = Literal["uplink", "downlink"]
 DIRECTIONS: tuple[Direction, ...] = ("uplink", "downlink")
 
 
@@ -32,10 +31,16 @@ class Part:
     """What `auto` means on the uplink."""
     statistics: str = "float32"
     """What `auto` means."""
+    refuses: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """Settings of the table that make no sense with it, as (key, value), and why."""
 
 
 CODECS = {
-    "float32": Part("codecs.floats:Uncoded", "the whole model, uncompressed"),
+    "float32": Part(
+        FLOAT32,
+        "the whole model, uncompressed",
+        refuses={("statistics", "coded"): "the codec float32 codes nothing; choose another"},
+    ),
     "float16": Part("codecs.floats:Float16", "half precision"),
     "bfloat16": Part("codecs.floats:BFloat16", "the upper half of each float32"),
     "fedpaq": Part(
@@ -45,17 +50,28 @@ CODECS = {
         "codecs.quantizers:FixedStep", "quantized at one step", whole_model.FedDQSettings
     ),
     "qsgd": Part("codecs.qsgd:QSGD", "quantized in steps of the L2 norm", whole_model.QSGDSettings),
-    "signsgd": Part("codecs.signs:Signs", "signs", whole_model.SignSGDSettings),
-    "topk": Part("codecs.topk:TopK", "the largest values", whole_model.TopKSettings),
+    "signsgd": Part("codecs.signs:Signs", "signs", None, "ef"),
+    "topk": Part("codecs.topk:TopK", "the largest values", whole_model.TopKSettings, "ef"),
     "round": Part("codecs.round:Round", "rounded and entropy-coded", None, "ef", "coded"),
     "eden": Part("codecs.eden:Eden", "rotated and quantized without bias", None, "none", "coded"),
-    "powersgd": Part("codecs.powersgd:PowerSGD", "low-rank factors", None, "ef", "coded"),
+    "powersgd": Part(
+        "codecs.powersgd:PowerSGD",
+        "low-rank factors",
+        None,
+        "ef",
+        "coded",
+        {("feedback", "none"): "powersgd drops most of a change, and so needs ef or ef21"},
+    ),
     "thrift": Part(
-        "codecs.thrift:Thrift",
+        "codecs.thrift.codec:Thrift",
         "rotated and trellis-coded",
         whole_model.ThriftSettings,
         "ef",
         "coded",
+        {
+            ("feedback", "ef21"): "thrift errs by more than ef21 can bear; use ef, or codec eden",
+            ("statistics", "float32"): "thrift always codes the running statistics",
+        },
     ),
 }
 OPTIMIZERS = {
@@ -69,29 +85,13 @@ PARTS = {"uplink": CODECS, "downlink": CODECS, "server": OPTIMIZERS}
 _ONLY_IN_METHODS = ("name", "error_feedback", "chain")
 
 
-@dataclass(frozen=True)
-class Coding:
-    """How one direction is coded, whether a table, a method or the mod's arguments said so."""
-
-    direction: Direction
-    codec: Any = CODECS["float32"].path
-    """An import path, a class or an instance."""
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    feedback: str = "none"
-    codes_statistics: bool = False
-    lanes: int = 1
-    chains: bool = True
-    """Whether a client that missed rounds is sent their differences, while those are shorter."""
-    checks_models: bool = True
-    """Whether a whole model comes with its checksum."""
-
-
 class CodecSettings(Section):
     codec: str = "float32"
     """The codec. Its own settings follow it in the same table."""
     feedback: Literal["auto", "none", "ef", "ef21"] = "auto"
     """How later messages make up for what one leaves out: `none`, `ef` or `ef21`. `auto` is `ef` on
-    the downlink, and on the uplink for `round`, `powersgd` and `thrift`; otherwise `none`."""
+    the downlink, and on the uplink for `signsgd`, `topk`, `round`, `powersgd` and `thrift`;
+    otherwise `none`."""
     statistics: Literal["auto", "float32", "coded"] = "auto"
     """BatchNorm's running statistics: `float32`, or `coded` in a few bits each. `auto` is `coded`
     for `round`, `eden`, `powersgd` and `thrift`."""
@@ -107,31 +107,22 @@ class CodecSettings(Section):
         usual = {"feedback": "ef" if is_lossy_downlink else part.feedback}
         usual["statistics"] = part.statistics
         chosen = self.model_copy(update={k: v for k, v in usual.items() if dict(self)[k] == "auto"})
-        for (codec, key, value), reason in _SENSELESS.items():
-            if (self.codec, getattr(chosen, key)) == (codec, value):
+        for (key, value), reason in part.refuses.items() if self.codec in CODECS else ():
+            if getattr(chosen, key) == value:
                 raise ConflictError(f"{direction}.{key}", reason)
         return chosen
 
     def coding(self, direction: Direction, own: Any = None) -> Coding:
         """`own` is the user's object, where `codec` names one."""
         settings = {key: value for key, value in self if key not in CodecSettings.model_fields}
-        has_lanes = self.codec == "thrift" and self.feedback == "ef"
         return Coding(
             direction,
             CODECS[self.codec].path if own is None else own,
             settings,
             self.feedback,
             self.statistics == "coded",
-            settings.get("lanes", 1) if has_lanes else 1,
+            settings.get("lanes", 1) if own is None and self.feedback == "ef" else 1,
         )
-
-
-_SENSELESS = {
-    ("powersgd", "feedback", "none"): "powersgd drops most of a change, and so needs ef or ef21",
-    ("thrift", "feedback", "ef21"): "thrift errs by more than ef21 can bear; use ef, or codec eden",
-    ("thrift", "statistics", "float32"): "thrift always codes the running statistics",
-    ("float32", "statistics", "coded"): "the codec float32 codes nothing; choose another",
-}
 
 
 class ServerSettings(Section):
@@ -170,16 +161,3 @@ def _with_fields(table: str, fields: Mapping[str, Any]) -> type[Section]:
     if taken := [key for key in fields if key in base.model_fields or hasattr(base, key)]:
         raise ValueError(f"a codec in [{table}] cannot have a setting called {taken[0]}")
     return create_model(base.__name__, __base__=base, **fields)
-
-
-def methods_coding(direction: Direction, method: MethodSettings, codec: Any) -> Coding:
-    """Return what a method sends in a direction that has no table. `codec` is its row's."""
-    settings = dict(method)
-    if isinstance(method, whole_model.ThriftSettings):
-        return Coding(direction, codec, settings, "ef", lanes=method.lanes)
-    if direction == "uplink" and codec is not None:
-        return Coding(direction, codec, settings, "ef" if settings["error_feedback"] else "none")
-    if isinstance(method, whole_model.SignSGDSettings):
-        votes = "codecs.votes:Votes"
-        return Coding(direction, votes, settings, chains=method.chain, checks_models=False)
-    return Coding(direction)

@@ -13,6 +13,7 @@ from fl_lightning.settings.fields import (
     Positive,
 )
 from fl_lightning.settings.method_settings import QuantizingSettings
+from fl_lightning.settings.model import ModelSettings
 
 
 class SplitSettings(QuantizingSettings):
@@ -50,8 +51,14 @@ class SplitSettings(QuantizingSettings):
         return idle
 
     def groups(self) -> int | None:
-        """Return the number of groups that these settings are for, if it matters."""
         return len(getattr(self, self.per_group)) if self.per_group else None
+
+    def fitted_model(self, model: ModelSettings, group_sizes: list[int]) -> ModelSettings:
+        self.check_groups(group_sizes)
+        if not model.is_own:
+            model = model.with_cut()
+            self.check_cut(model.cuts()[int(model.cut)])
+        return model
 
     def check_cut(self, channels: int) -> None:
         """Raise a ConflictError unless these settings fit a cut with so many channels."""

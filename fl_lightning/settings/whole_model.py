@@ -1,6 +1,7 @@
 """The settings of the methods whose clients train the whole model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -10,7 +11,12 @@ from fl_lightning.settings.fields import (
     Positive,
     one_of,
 )
-from fl_lightning.settings.method_settings import QuantizingSettings
+from fl_lightning.settings.method_settings import (
+    Coding,
+    Direction,
+    MethodSettings,
+    QuantizingSettings,
+)
 from fl_lightning.settings.train import TrainSettings
 
 VIRTUAL_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8": 1}
@@ -19,6 +25,10 @@ VIRTUAL_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8": 1}
 class UpdateSettings(QuantizingSettings):
     error_feedback: bool = False
     """Each client adds what its codec left out of one update to the next."""
+
+    def coding(self, direction: Direction, codec: Any) -> Coding:
+        feeds_back = self.error_feedback and direction == "uplink"
+        return replace(super().coding(direction, codec), feedback="ef" if feeds_back else "none")
 
     def models_kept(self, turns: int) -> float:
         return float(self.error_feedback)
@@ -30,11 +40,13 @@ class SignSGDSettings(UpdateSettings):
     chain: bool = False
     """Send a client that missed rounds their votes, where those are shorter than the model."""
 
+    def coding(self, direction: Direction, codec: Any) -> Coding:
+        if direction == "uplink":
+            return super().coding(direction, codec)
+        return Coding(direction, "codecs.signs:Votes", dict(self), chains=self.chain)
+
     def models_kept(self, turns: int) -> float:
         return 1 + super().models_kept(turns)
-
-    def server_models(self, clients: int) -> float:
-        return float(self.chain)
 
 
 class FedPAQSettings(UpdateSettings):
@@ -48,9 +60,11 @@ class FedDQSettings(UpdateSettings):
 
 
 class TopKSettings(UpdateSettings):
+    error_feedback: bool = True
+    """Each client adds what it left out of one update to the next. Without, most is lost."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 0.05
     """The share of each tensor's update that is sent."""
-    dense_up_to: Annotated[int, Field(ge=0)] = 0
+    dense_up_to: Annotated[int, Field(ge=0)] = 500
     """A tensor of up to this many values is sent whole. It costs little, and acts on much."""
 
 
@@ -63,25 +77,29 @@ class QSGDSettings(UpdateSettings):
 
 class ThriftSettings(QuantizingSettings):
     bits: Annotated[float, Field(ge=0.02, le=8)] = 0.45
-    """Bits a parameter, as the mean of up and down, 0.02 to 8. The saving is about 32 over this."""
+    """The bits a parameter that it starts from, as the mean of up and down, 0.02 to 8. It takes
+    more where it measures that the noise does harm."""
     entropy: bool = True
     """Entropy-code the running statistics. The parameters' bits cannot be shortened."""
     lanes: Annotated[int, Field(ge=1, le=64)] = 5
     """Downlinks with noise of their own, each for a share of the clients. They cost no bytes, but
-    the server keeps and encodes a model for each. Use 1 where the downlink is a broadcast. There
-    are none where under two thirds of the clients take part in a round."""
+    the server stores and encodes a model for each. Use 1 where the downlink is a broadcast."""
+
+    def coding(self, direction: Direction, codec: Any) -> Coding:
+        return Coding(direction, codec, dict(self), "ef", codes_statistics=True, lanes=self.lanes)
 
     def models_kept(self, turns: int) -> float:
         return 2
 
-    def server_models(self, clients: int) -> float:
-        return 3 + 1.2 * min(self.lanes, clients)  # a lane has a replica and some differences
 
-    def coding_models(self) -> float:
-        return 6
+class ScaffoldSettings(MethodSettings):
+    def resolved(self, train: TrainSettings) -> Self:
+        if train.optimizer != "sgd":
+            raise ConflictError("train.optimizer", "scaffold reads gradients off SGD's steps")
+        return self
 
-    def smaller_settings(self) -> Iterator[dict[str, Any]]:
-        yield {"lanes": 1}
+    def models_kept(self, turns: int) -> float:
+        return 1
 
 
 class DAdaQuantSettings(UpdateSettings):
@@ -109,6 +127,10 @@ class DAdaQuantSettings(UpdateSettings):
     def idle_settings(self) -> dict[str, str]:
         idle = ["psi", "phi"] if self.min_bits == self.max_bits else []
         return dict.fromkeys(idle, "it needs method.max_bits above method.min_bits")
+
+    def coding(self, direction: Direction, codec: Any) -> Coding:
+        coding = super().coding(direction, codec)
+        return replace(coding, settings={**coding.settings, "bits": self.min_bits})
 
     def tied_to_rounds(self, before: int, after: int) -> str | None:
         return "method.phi" if self.phi == _usual_phi(before) != _usual_phi(after) else None

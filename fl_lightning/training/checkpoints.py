@@ -3,10 +3,11 @@
     checkpoint/round-0000012.zip
         manifest.json       the format, the settings and the data's fingerprint
         server              the metrics so far, the meter's totals and the strategy's state
+        stored/2-0          one tensor of one of the models in that state, such as a client's copy
         clients/3/bit0      one slot of one client's state
-        copies/3            the server's record of a client's own copy of the model, under Thrift
 
-All but the manifest are safetensors files (see `codecs.trees`).
+All but the manifest are safetensors files (see `codecs.trees`). They are written and read one at a
+time, so a checkpoint may be far larger than the memory.
 """
 
 import errno
@@ -20,12 +21,13 @@ from typing import Any
 from fl_lightning.codecs.trees import dump_tree, load_tree
 from fl_lightning.engines.base import Snapshot
 from fl_lightning.errors import InputError
-from fl_lightning.runs.checkpoint_files import CHECKPOINT_FORMAT, READABLE_FORMATS, ZIP_ERRORS
+from fl_lightning.link.store import Lazy
+from fl_lightning.runs import migrate
+from fl_lightning.runs.checkpoint_files import CHECKPOINT_FORMAT, ZIP_ERRORS
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import CHECKPOINTS, checkpoint_path, checkpoint_paths, replacing
 from fl_lightning.training.loop import Training
 from fl_lightning.training.reopening import require_same_settings
-from fl_lightning.wire.copies import COPIES
 
 log = logging.getLogger(__name__)
 
@@ -62,15 +64,15 @@ class Checkpoints:
         }
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             state = training.state_dict()
-            copies = state["strategy"].pop(COPIES) if COPIES in state["strategy"] else {}
+            stored = state.pop("stored")
             archive.writestr("server", dump_tree(state))
-            for client, copy in copies.items():
-                archive.write(copy, f"copies/{client}")
+            for name, data in stored.items():
+                archive.writestr(f"stored/{name}", data)
             names = []
             for client, slot, data in training.engine.snapshot():
                 names.append(f"clients/{client}/{slot}")
                 archive.writestr(names[-1], data)
-            manifest |= {"slots": names, "copies": list(copies)}
+            manifest |= {"slots": names, "stored": list(stored)}
             archive.writestr("manifest.json", json.dumps(manifest))
         self._next_seconds = time.perf_counter() - began
         self.seconds += self._next_seconds
@@ -91,30 +93,34 @@ class Checkpoints:
                 path.replace(path.with_suffix(".damaged"))
                 continue
             _require_compatible(manifest, training, path)
-            with zipfile.ZipFile(path) as archive:
-                state = load_tree(archive.read("server"))
-                if clients := manifest.get("copies"):
-                    copies = {
-                        client: zipfile.Path(archive, f"copies/{client}") for client in clients
-                    }
-                    state["strategy"][COPIES] = copies
-                training.load_state_dict(state)
-                training.engine.restore(_slots(archive, manifest["slots"]))
+            load_checkpoint(path, training)
             return
+
+
+def load_checkpoint(path: Path, training: Training, *, with_clients: bool = True) -> None:
+    with zipfile.ZipFile(path) as archive:
+        manifest = json.loads(archive.read("manifest.json"))
+        state, slots = load_tree(archive.read("server")), _slots(archive, manifest["slots"])
+        if manifest["format"] < CHECKPOINT_FORMAT:
+            state, slots = migrate.current_state(state, slots, training.strategy)
+        stored = Lazy(manifest.get("stored", ()), lambda name: archive.read(f"stored/{name}"))
+        training.load_state_dict(state | {"stored": stored})
+        if with_clients:
+            training.engine.restore(slots)
 
 
 def _verified_manifest(path: Path) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         manifest = dict(json.loads(archive.read("manifest.json")))
-        if manifest["format"] in READABLE_FORMATS:
-            copies = (f"copies/{client}" for client in manifest.get("copies", ()))
-            for name in ("server", *manifest["slots"], *copies):
+        if manifest["format"] <= CHECKPOINT_FORMAT:
+            stored = (f"stored/{name}" for name in manifest.get("stored", ()))
+            for name in ("server", *manifest["slots"], *stored):
                 archive.read(name)  # checks its CRC
     return manifest
 
 
 def _require_compatible(manifest: dict[str, Any], training: Training, path: Path) -> None:
-    if manifest["format"] not in READABLE_FORMATS:
+    if manifest["format"] > CHECKPOINT_FORMAT:
         raise InputError(
             f"{path} has format {manifest['format']}, but this fl-lightning reads format "
             f"{CHECKPOINT_FORMAT}; upgrade it"

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from fl_lightning.codecs.trees import load_tree
 from fl_lightning.data.batches import Normalise
 from fl_lightning.data.lazy import datamodule_in
 from fl_lightning.engines.local import LocalEngine
@@ -26,6 +25,7 @@ from fl_lightning.runs.layout import damage_error
 from fl_lightning.runs.model_file import file_names, read_models
 from fl_lightning.runs.record import Record
 from fl_lightning.settings.config import Config
+from fl_lightning.training.checkpoints import load_checkpoint
 from fl_lightning.training.loop import Training
 
 
@@ -105,5 +105,5 @@ def final_training(folder: RunFolder, config: Config, checkpoint: CheckpointFile
             f"the data under data.root has changed since {checkpoint.path} was written"
         )
     training = Training(LocalEngine(Job(config, federation)), is_new=False)
-    training.load_state_dict(load_tree(checkpoint.server_state()))
+    load_checkpoint(checkpoint.path, training, with_clients=False)
     return training

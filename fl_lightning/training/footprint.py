@@ -30,7 +30,7 @@ from fl_lightning.runs.folder import RunFolder
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import as_text
-from fl_lightning.settings.pipeline import CODECS
+from fl_lightning.settings.method_settings import FLOAT32
 from fl_lightning.tasks.base import build_task
 from fl_lightning.units import format_bytes
 
@@ -90,7 +90,7 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     worker = _MODELS_IN_A_WORKER * model + coding + frozen
     worker += 0 if has_gpus else (together - 1) * _MODELS_IN_A_TEAM * model
     server = (server + config.method.server_models(clients)) * model
-    memory = _MODELS_IN_THE_SERVER * model + coding + 2 * server + (0 if on_disk else state)
+    memory = _MODELS_IN_THE_SERVER * model + coding + (0 if on_disk else state)
     if config.method.splits_model:
         front, _ = halves(layers)
         # Each client holds a front, its gradient and momentum, and all batches are live at once.
@@ -109,14 +109,16 @@ def estimate(config: Config, federation: Federation) -> Footprint:
         memory += workers * (worker + PROCESS_BYTES) + 2 * in_flight
         memory += _RAY_BYTES + federation.nbytes
     seen = min(clients, turns * config.clients_per_round)
-    has_copies = (
-        seen > config.clients_per_round and config.coding("downlink").codec == CODECS["thrift"].path
-    )
-    copies = seen * model / 2 if has_copies else 0
+    # The server stores the clients' copies, and the versions that they are copies of.
+    down, copies = config.coding("downlink"), 0
+    if down.codec != FLOAT32 and down.feedback == "ef":
+        is_shared = seen == config.clients_per_round and not config.network.dropout
+        copies = model * (min(down.lanes, seen) + 3 if is_shared else seen + min(seen, turns))
     checkpoint = state + server + copies + 2 * model
     disk = (
         2 * checkpoint
         + copies
+        + server
         + model
         + (state if on_disk and not uses_cluster(config.engine) else 0)
     )
@@ -133,7 +135,6 @@ def _pipeline_models(config: Config) -> tuple[float, float]:
     if config.downlink and config.downlink.codec != "float32":
         estimate = config.downlink.feedback == "ef21"
         client += 1 + estimate
-        server += 1 + estimate + 2 * min(config.coding("downlink").lanes, config.data.clients)
     return client, server
 
 

@@ -8,6 +8,7 @@ from fl_lightning.data.federation import Federation
 from fl_lightning.engines.base import Engine
 from fl_lightning.errors import InputError
 from fl_lightning.link.meter import DIRECTIONS, Traffic, coding_time
+from fl_lightning.link.store import Scratch, Stored, join_state, split_state
 from fl_lightning.models.build import build_model
 from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.models.tensors import Tensors, copy_of
@@ -158,14 +159,19 @@ class Training:
         return (self.rows[-1][column] if self.rows else None) or 0.0
 
     def state_dict(self) -> dict[str, Any]:
+        """What is large lies in "stored", which is read an entry at a time."""
+        best = self._best.weights and Stored(self._best.weights)
+        outline, stored = split_state({"best": best, "strategy": self.strategy.state_dict()})
         return {
             "rows": self.rows,
             "traffic": self.traffic.state_dict(),
-            "best": self._best.weights,
-            "strategy": self.strategy.state_dict(),
+            **outline,
+            "stored": stored,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        outline = {key: value for key, value in state.items() if key != "stored"}
+        state = join_state(outline, state["stored"], Scratch(self.engine.job.scratch))
         tester, self.rows, self._best = self.tester, [], BestRound(self.tester.score)
         untested = dict.fromkeys(
             [*tester.main_columns, *tester.further_columns, *tester.client_columns]
@@ -176,5 +182,5 @@ class Training:
         self.traffic.load_state_dict(state["traffic"])
         self.strategy.load_state_dict(state["strategy"])
         is_last = self._best.row is self.rows[-1]
-        self._best.weights = copy_of(self.strategy.models()[""]) if is_last else state.get("best")
+        self._best.weights = copy_of(self.strategy.models()[""]) if is_last else state["best"]
         self._began = time.perf_counter() - self._so_far("wall_seconds")

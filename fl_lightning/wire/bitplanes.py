@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fl_lightning.codecs.backend import backend_of
-from fl_lightning.codecs.codes import read_codes, write_codes
+from fl_lightning.codecs.codes import read_codes, round_to_codes, write_codes
 from fl_lightning.codecs.payload import Payload, decode_number, encode_number, part
-from fl_lightning.codecs.rounding import round_to_codes
 from fl_lightning.link.meter import coding
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.whole_model import FedBiFSettings

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fl_lightning.codecs.backend import TORCH
 from fl_lightning.codecs.base import ArrayCodec
 from fl_lightning.codecs.floats import Float32
 from fl_lightning.codecs.payload import Payload, part, read_plain, write_plain
-from fl_lightning.codecs.torch_backend import TORCH
 from fl_lightning.link.meter import coding
 from fl_lightning.models.tensors import Tensors
 

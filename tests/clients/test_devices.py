@@ -7,11 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fl_lightning
+from fl_lightning.codecs.backend import TorchBackend
+from fl_lightning.codecs.codes import round_to_codes
 from fl_lightning.codecs.quantizers import FixedWidth
-from fl_lightning.codecs.rounding import round_to_codes
 from fl_lightning.codecs.signs import Signs
 from fl_lightning.codecs.topk import TopK
-from fl_lightning.codecs.torch_backend import TorchBackend
 from fl_lightning.data.batches import Batches, Normalise, Shard
 from tests.jobs import outcome, small_config, small_job, small_run, small_training
 

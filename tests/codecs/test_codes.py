@@ -10,8 +10,8 @@ from fl_lightning.codecs.packing import pack
 from fl_lightning.codecs.payload import WireError
 from fl_lightning.codecs.qsgd import QSGD
 from fl_lightning.codecs.quantizers import FixedWidth
+from fl_lightning.codecs.signs import pack_votes, unpack_votes
 from fl_lightning.codecs.topk import TopK
-from fl_lightning.codecs.votes import pack_votes, unpack_votes
 
 
 def biased_bits(count, share, seed=0):

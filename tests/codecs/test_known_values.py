@@ -12,6 +12,7 @@ from fl_lightning.codecs.floats import BFloat16, Float16
 from fl_lightning.codecs.powersgd import PowerSGD
 from fl_lightning.codecs.round import Round
 from fl_lightning.codecs.spec import ModelSpec
+from fl_lightning.codecs.thrift.rotations import pieces_of
 
 RNG = np.random.default_rng(0)
 LONG = {
@@ -41,7 +42,8 @@ def test_edens_error_is_the_papers_for_any_long_vector(vector, bits, error):
     assert np.square(decoded - values).sum() / np.square(values).sum() == pytest.approx(
         error, rel=0.06
     )
-    assert size == pytest.approx(4 + bits * len(values) / 8, abs=2)
+    scales = 4 * len(pieces_of(len(values)))
+    assert size == pytest.approx(scales + bits * len(values) / 8, abs=3)
 
 
 def test_edens_levels_are_maxs_and_it_is_unbiased():

@@ -4,9 +4,9 @@ import struct
 import pytest
 import torch
 
+from fl_lightning.codecs.backend import TORCH
 from fl_lightning.codecs.payload import WireError
 from fl_lightning.codecs.qsgd import QSGD
-from fl_lightning.codecs.torch_backend import TORCH
 
 
 def test_the_bytes_are_each_buckets_l2_norm_and_the_levels():

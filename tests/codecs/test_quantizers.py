@@ -5,12 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fl_lightning.codecs.backend import TORCH
+from fl_lightning.codecs.codes import CHUNK
 from fl_lightning.codecs.payload import WireError
 from fl_lightning.codecs.quantizers import FixedStep, FixedWidth
-from fl_lightning.codecs.rounding import CHUNK
-from fl_lightning.codecs.signs import Signs
-from fl_lightning.codecs.torch_backend import TORCH
-from fl_lightning.codecs.votes import pack_votes, unpack_votes
+from fl_lightning.codecs.signs import Signs, pack_votes, unpack_votes
 
 QUANTIZERS = [FixedWidth(1), FixedWidth(3), FixedWidth(11), FixedStep(0.01)]
 values = st.floats(-1000, 1000, width=32)
@@ -52,10 +51,14 @@ def test_a_fixed_step_sets_the_width(span, bits):
     assert FixedStep(0.01).bits_for(span) == bits
 
 
+def test_by_default_a_sign_stands_for_its_tensors_mean_magnitude():
+    assert through(Signs(), torch.tensor([0.5, -1.0, 3.0])).tolist() == [1.5, -1.5, 1.5]
+
+
 def test_signs_take_one_bit_and_zeros_fall_both_ways():
-    assert through(Signs(), torch.tensor([0.3, -1e-20, 5.0])).tolist() == [1, -1, 1]
-    assert len(Signs().encode(torch.zeros(1001), torch.Generator())) == 126
-    assert through(Signs(), torch.zeros(10_000)).mean().abs() < 0.04
+    assert through(Signs(1), torch.tensor([0.3, -1e-20, 5.0])).tolist() == [1, -1, 1]
+    assert len(Signs(1).encode(torch.zeros(1001), torch.Generator())) == 126
+    assert through(Signs(1), torch.zeros(10_000)).mean().abs() < 0.04
 
 
 @given(st.lists(st.integers(-1, 1), max_size=30))

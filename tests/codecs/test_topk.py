@@ -3,9 +3,9 @@ import struct
 import pytest
 import torch
 
+from fl_lightning.codecs.backend import TORCH
 from fl_lightning.codecs.payload import WireError
 from fl_lightning.codecs.topk import TopK
-from fl_lightning.codecs.torch_backend import TORCH
 
 
 def test_the_bytes_are_the_largest_values_and_their_positions():

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl_lightning.codecs.trellis import best_bits, signs_of
+from fl_lightning.codecs.thrift.trellis import best_bits, signs_of
 
 
 def test_a_lone_one_spells_out_the_masks_of_the_usual_rate_half_code():

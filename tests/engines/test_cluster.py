@@ -29,7 +29,7 @@ build = RayEngine._build_workers
 def where(actor):
     import ray
     node = ray.get_runtime_context().get_node_id()
-    return node, ray.get_gpu_ids(), str(actor._worker._spill_folder)
+    return node, ray.get_gpu_ids(), actor._worker._job.scratch
 
 def build_and_report(engine):
     import ray
@@ -94,7 +94,7 @@ def test_a_job_uses_every_gpu_of_both_nodes_and_gives_the_local_result(address):
     nodes, gpus, folders = zip(*json.loads(output), strict=True)
     assert len(set(nodes)) == len(nodes) == 2
     assert [len(ids) for ids in gpus] == [1, 1]
-    assert not any("on the cluster" in path or Path(path).exists() for path in folders)
+    assert folders == (None, None)
     assert outcome("on the cluster") == outcome("here")
 
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from fl_lightning.codecs.backend import TORCH, TorchBackend
 from fl_lightning.codecs.qsgd import QSGD
 from fl_lightning.codecs.quantizers import FixedWidth
 from fl_lightning.codecs.signs import Signs
 from fl_lightning.codecs.topk import TopK
-from fl_lightning.codecs.torch_backend import TORCH, TorchBackend
 from fl_lightning.settings.methods import METHODS
 from tests.gpu.jobs import assert_works_on_the_gpu
 from tests.jobs import REPOSITORY

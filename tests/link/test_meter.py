@@ -16,7 +16,8 @@ def _each_coding_takes_a_second(monkeypatch):
 
 def test_a_runs_coding_time_is_the_servers_and_the_clients_and_survives_a_resume():
     stopped = small_run({"method.name": "fedpaq", "train.rounds": 1})
-    # For each of three clients, both sides code in both directions. The server then publishes.
-    assert stopped.summary["coding_seconds"] == 3 * 4 + 1
+    # Each of three clients receives and replies, and the server reads each reply. The server also
+    # writes the requests, and publishes the first model and the next.
+    assert stopped.summary["coding_seconds"] == 3 * 3 + 3
     resumed = fl_lightning.resume(stopped.folder, {"train.rounds": 2})
-    assert resumed.summary["coding_seconds"] == 2 * (3 * 4 + 1)
+    assert resumed.summary["coding_seconds"] == 2 * (3 * 3 + 2) + 1

@@ -1,9 +1,12 @@
+import os
 import weakref
 
+import numpy as np
+import pytest
 import torch
 
 from fl_lightning.codecs.trees import dump_tree, load_tree
-from fl_lightning.link.store import Store
+from fl_lightning.link.store import Scratch, Store, Stored, join_state, split_state
 
 
 def test_a_tree_round_trips():
@@ -14,11 +17,30 @@ def test_a_tree_round_trips():
     assert loaded == tree
 
 
-def test_a_slot_that_is_put_away_leaves_memory_and_comes_back(tmp_path):
-    state, tensor = Store(tmp_path / "client"), torch.arange(5.0)
-    alive = weakref.ref(tensor)
-    state.put("bit0", {"w": tensor})
-    del tensor
+@pytest.mark.parametrize("make", [np.asarray, torch.tensor, lambda x: torch.tensor(x).bfloat16()])
+def test_a_slot_that_is_put_away_leaves_memory_and_comes_back(tmp_path, make):
+    store, values = Store(Scratch(tmp_path)), make(np.arange(1024.0).reshape(32, 32) % 99).T
+    alive, expected = weakref.ref(values), values.tolist()
+    store.put("bit0", {"w": values, "code": [bytes(range(256)) * 8, None]})
+    del values
     assert alive() is None
-    assert state.get("bit0")["w"].tolist() == [0, 1, 2, 3, 4]
-    assert Store.loaded(state.dumped()).get("bit0")["w"].tolist() == [0, 1, 2, 3, 4]
+    for held in (store.get("bit0"), Store.loaded(store.dumped()).get("bit0")):
+        assert (held["w"].tolist(), held["code"]) == (expected, [bytes(range(256)) * 8, None])
+
+
+def test_the_scratch_file_has_no_name_and_reuses_what_is_dropped(tmp_path):
+    store = Store(scratch := Scratch(tmp_path))
+    for turn in range(20):
+        store.put(f"slot{turn % 3}", np.full(1000, turn))
+    assert [store.get(f"slot{n}")[0] for n in range(3)] == [18, 19, 17]
+    assert scratch.file.seek(0, os.SEEK_END) < 4.2 * 8000
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_in_two_places_is_saved_once_and_comes_back_as_one():
+    model = Stored.of([("w", np.arange(500.0)), ("b", np.ones(2))], Scratch())
+    outline, entries = split_state({"first": model, "copies": {3: [model, 7]}})
+    state = join_state(load_tree(dump_tree(outline)), entries, None)
+    assert len(entries) == 2
+    assert state["copies"][3] == [state["first"], 7]
+    assert state["first"]["w"].tolist() == list(range(500))

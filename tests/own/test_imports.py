@@ -136,7 +136,9 @@ def test_a_codec_takes_its_settings_and_error_feedback_as_ours_do(own):
 
 
 def test_a_codecs_settings_are_checked_and_stored():
-    with pytest.raises(fl_lightning.InputError, match=r"method\.bits = \"x\": .*integer"):
+    with pytest.raises(
+        fl_lightning.InputError, match=r"method\.bits = \"x\": must be a whole number"
+    ):
         small_config({"method.name": Mine, "method.bits": "x"})
     with pytest.raises(fl_lightning.InputError, match=r"method\.entropy = true: this codec has no"):
         small_config({"method.name": NoDataclass(2), "method.entropy": True})

@@ -20,5 +20,11 @@ def strategy_over(weights, sizes, overrides):
     return import_object(config.row.strategy)(config, task, model, roster)
 
 
+def aggregate(strategy, round_, replies):
+    """Ask the clients of these replies, and fold the replies in."""
+    strategy.downlink(round_, [client for client, _ in replies])
+    return strategy.aggregate(round_, replies)
+
+
 def reply_of(client, examples, parts):
     return client, {"examples": encode_count(examples), "loss": encode_number(1.0), **parts}

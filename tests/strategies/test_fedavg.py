@@ -4,7 +4,7 @@ from flwr.serverapp.strategy import FedAvg as FlowersFedAvg
 
 from fl_lightning.codecs.payload import decode_count, read_plain, write_plain
 from tests.jobs import finish, record_payloads, small_training
-from tests.strategies.by_hand import reply_of, strategy_over
+from tests.strategies.by_hand import aggregate, reply_of, strategy_over
 
 JOB = {"method.name": "fedavg", "data.partition": "dirichlet"}
 
@@ -12,7 +12,7 @@ JOB = {"method.name": "fedavg", "data.partition": "dirichlet"}
 def test_models_are_weighted_by_their_clients_examples():
     strategy = strategy_over([0.0, 0.0], [1, 3], {"method.name": "fedavg"})
     models = [write_plain({"weight": torch.tensor([w])}) for w in ([4.0, 0.0], [0.0, 8.0])]
-    strategy.aggregate(1, [reply_of(0, 1, models[0]), reply_of(1, 3, models[1])])
+    aggregate(strategy, 1, [reply_of(0, 1, models[0]), reply_of(1, 3, models[1])])
     assert strategy.weights["weight"].tolist() == [[1.0, 6.0]]
 
 
@@ -44,4 +44,4 @@ def test_flowers_own_loop_gives_the_same_model_whatever_the_order_of_replies():
     grid.send_and_receive = lambda messages, timeout: in_order(messages)[::-1]
     result = theirs.strategy.start(grid, ArrayRecord(theirs.strategy.weights), num_rounds=3)
     final = dict(result.arrays.to_torch_state_dict())
-    torch.testing.assert_close(final, ours.strategy.weights, rtol=0, atol=0)
+    torch.testing.assert_close(final, dict(ours.strategy.weights), rtol=0, atol=0)

@@ -9,7 +9,7 @@ from fl_lightning.codecs.payload import write_plain
 from fl_lightning.errors import RunError
 from tests.flower.compression.apps import InProcess, arrays_of, record_of, reply_with
 from tests.jobs import small_training
-from tests.strategies.by_hand import reply_of, strategy_over
+from tests.strategies.by_hand import aggregate, reply_of, strategy_over
 
 SIZES = [1, 3]
 CASES = {
@@ -30,8 +30,8 @@ def ours(first, server):
 
 def step(strategy, round_, changes):
     models = [{"weight": strategy.weights["weight"] + torch.tensor(c).float()} for c in changes]
-    strategy.aggregate(
-        round_, [reply_of(k, SIZES[k], write_plain(m)) for k, m in enumerate(models)]
+    aggregate(
+        strategy, round_, [reply_of(k, SIZES[k], write_plain(m)) for k, m in enumerate(models)]
     )
     return strategy.weights["weight"].numpy()
 

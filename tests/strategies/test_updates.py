@@ -6,7 +6,7 @@ import torch
 from fl_lightning.codecs.packing import pack
 from fl_lightning.codecs.quantizers import FixedStep
 from tests.jobs import finish, small_training
-from tests.strategies.by_hand import reply_of, strategy_over
+from tests.strategies.by_hand import aggregate, reply_of, strategy_over
 
 
 def test_fedpaq_adds_the_weighted_mean_of_the_decoded_updates():
@@ -14,7 +14,7 @@ def test_fedpaq_adds_the_weighted_mean_of_the_decoded_updates():
     first = struct.pack("<2f", 0, 12) + pack(torch.tensor([1, 3]), 2)  # 4 and 12
     second = struct.pack("<2f", -4, 2) + pack(torch.tensor([0, 2]), 2)  # −4 and 0
     replies = [reply_of(0, 1, {"codes/weight": first}), reply_of(1, 3, {"codes/weight": second})]
-    assert strategy.aggregate(1, replies)["bits"] == 2
+    assert aggregate(strategy, 1, replies)["bits"] == 2
     assert strategy.weights["weight"].tolist() == [[10 + 1 - 3, 10 + 3 + 0]]
 
 
@@ -29,7 +29,7 @@ def test_feddqs_width_falls_with_the_range_of_the_updates():
     widths = []
     for round_, span in enumerate([1.0, 0.3, 0.1, 0.03, 0.001], 1):
         data = FixedStep(0.01).encode(torch.tensor([0, span]), torch.Generator())
-        widths.append(strategy.aggregate(round_, [reply_of(0, 1, {"codes/weight": data})])["bits"])
+        widths.append(aggregate(strategy, round_, [reply_of(0, 1, {"codes/weight": data})])["bits"])
     assert widths == [7, 5, 4, 2, 1]
     assert strategy.weights["weight"][0].tolist() == pytest.approx([0, 1.431])
 

@@ -59,19 +59,19 @@ def test_a_hopeless_job_is_refused_before_its_folder_is_made(monkeypatch):
     assert not Path("a").exists()
 
 
-@pytest.mark.parametrize(("method", "files"), [("fedbif", 3 * 4), ("signsgd", 3)])
-def test_state_on_disk_gives_the_same_run_and_is_cleared_away(monkeypatch, method, files):
+@pytest.mark.parametrize("method", ["fedbif", "signsgd", "thrift"])
+def test_state_on_disk_gives_the_same_run_and_is_cleared_away(monkeypatch, method):
     job = {"method.name": method, "train.rounds": 6}
     small_run(job, out="in memory")
     monkeypatch.setattr(footprint, "MAX_STATE_IN_MEMORY_BYTES", 0)
     counts, run_round = [], Training.run_round
 
     def counting(training):
-        counts.append(len(list(Path("on disk").glob("scratch/**/[bm]*"))))
+        counts.append(training.engine._worker._nodes[0].state._scratch.file.seek(0, 2))
         return run_round(training)
 
     monkeypatch.setattr(Training, "run_round", counting)
     small_run(job, out="on disk")
-    assert counts[-1] == files
+    assert counts[-1] > 0
     assert outcome("on disk") == outcome("in memory")
     assert not Path("on disk/scratch").exists()

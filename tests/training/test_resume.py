@@ -147,12 +147,12 @@ def test_a_finished_run_without_checkpoints_is_not_wiped_by_extending_it():
 
 
 def test_a_checkpoint_holds_no_pickle_and_a_newer_format_is_left_alone(stop, monkeypatch):
-    monkeypatch.setattr(checkpoints, "CHECKPOINT_FORMAT", 3)
+    monkeypatch.setattr(checkpoints, "CHECKPOINT_FORMAT", 4)
     stop(job())
     with zipfile.ZipFile("stopped/checkpoint/round-0000005.zip") as archive:
         starts = {archive.read(name)[8:10] for name in archive.namelist() if "." not in name}
     assert starts == {b'{"'}  # a safetensors header
-    monkeypatch.setattr(checkpoints, "CHECKPOINT_FORMAT", 2)
+    monkeypatch.setattr(checkpoints, "CHECKPOINT_FORMAT", 3)
     with pytest.raises(InputError, match="has format 3"):
         fl_lightning.resume("stopped")
     assert saved_rounds() == [4, 5]

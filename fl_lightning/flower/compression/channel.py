@@ -1,89 +1,154 @@
 """The server's side of a compressed app, whichever of Flower's APIs carries its messages.
 
-Each request names the last one that its node answered, and builds on what the node held then. The
-node keeps that beside its latest, so a lost reply costs only the differences since.
+Each record of a message goes over a `ServerLink` of its own, which is chosen by the record's key
+and layout. The link has the protocol. This file only turns records into arrays, and back.
 """
 
 import itertools
 import logging
 import secrets
 import struct
-import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
 
 from flwr.app import ArrayRecord, RecordDict
 
-from fl_lightning.codecs.payload import WireError, plain_size
+from fl_lightning.codecs.backend import Arrays
+from fl_lightning.codecs.payload import Payload, WireError
 from fl_lightning.errors import InputError
-from fl_lightning.flower.compression.aggregation import MeanCheck
-from fl_lightning.flower.compression.exchanges import (
-    NodeStatus,
-    Outgoing,
-    Request,
-    SentModel,
-    StaleError,
-    whole_model,
-)
 from fl_lightning.flower.compression.frames import (
-    Form,
+    OTHER_CODEC,
+    OTHER_VERSION,
+    Flag,
+    Header,
+    read_frame,
+    read_types,
     write_frame,
-    write_fresh,
     write_types,
 )
-from fl_lightning.flower.compression.header import OTHER_CODEC, OTHER_VERSION, Flag, Header
-from fl_lightning.flower.compression.lineages import Lineages, Placed
 from fl_lightning.flower.compression.options import Options
-from fl_lightning.flower.compression.privacy import clipped
-from fl_lightning.flower.compression.rate import Rate
 from fl_lightning.flower.compression.records import (
     CODE_TYPE,
     OURS,
     Layout,
     answered_key,
     array_records,
+    clipped,
+    clipping_norm,
     code_of,
     is_listed,
+    is_version_of,
     weight_of,
     without_header,
 )
-from fl_lightning.link.meter import Traffic
-from fl_lightning.wire.own_differences import FRESH
+from fl_lightning.link.downlink import Version
+from fl_lightning.link.meter import Traffic, coding, coding_time
+from fl_lightning.link.server import ServerLink, Ticket
+from fl_lightning.link.store import Scratch
+from fl_lightning.units import format_bytes
 
 log = logging.getLogger("flwr")
 
+PROBE_SECONDS = 120.0
+"""How long a new node may take to name its first model. After that it is sent the model."""
+RESEND_SECONDS = 3600.0
+"""Flower's own default. Another's loop does not tell a strategy its timeout."""
 _MOST_OPEN = 16
 """Unanswered requests that are remembered, or twice those of one exchange if that is more."""
+_MOST_LAYOUTS = 64
+"""Of one record key. The least recently used go first."""
+
+
+class Outgoing(NamedTuple):
+    """A message as the strategy gave it."""
+
+    node: Hashable
+    kind: str
+    content: RecordDict
+    carrier: Any
+    """Whatever its API needs to send it again."""
+
+    @property
+    def evaluates(self) -> bool:
+        return self.kind.partition(".")[0] == "evaluate"
+
+
+class StaleError(Exception):
+    """A node does not hold what a request builds on, and has been forgotten."""
+
+    def __init__(self, outgoing: Outgoing) -> None:
+        super().__init__("the node has lost its model, and is sent it next time")
+        self.outgoing = outgoing
+
+
+@dataclass
+class _Node:
+    number: int
+    latest: int = 0
+    """The serial of its last request."""
+    digest: bytes | None = None
+    """The hash of the first model that it holds. It is None until the node has been asked."""
+
+
+@dataclass(eq=False)
+class _Series:
+    """The models of one record key and layout."""
+
+    layout: Layout
+    link: ServerLink
+    first: Version | None = None
+    first_digest: bytes = b""
+    versions: WeakValueDictionary[bytes, Version] = field(default_factory=WeakValueDictionary)
+    """By their hashes, for as long as any node's copy is of one."""
+    jumps: WeakSet[Version] = field(default_factory=WeakSet)
+    """Those that are nothing like the one before."""
+    round: int = -1
+    exchange: int = -1
+    """The last one that brought a new model."""
+
+    def version_of(self, arrays: Arrays, exchange: int) -> Version:
+        digest = self.layout.digest(arrays)
+        if (version := self.versions.get(digest)) is None:
+            self.round, self.exchange = self.round + (exchange != self.exchange), exchange
+            is_jump = self.first and not is_version_of(arrays, self.link.version.weights)
+            version = self.versions[digest] = self.link.publish(arrays.items(), self.round)
+            self.jumps.update([version] if is_jump else [])
+        if self.first is None:
+            self.first, self.first_digest = version, digest
+        return version
+
+
+class _Request(NamedTuple):
+    outgoing: Outgoing
+    tickets: dict[str, tuple[_Series, Ticket]]
 
 
 class Channel:
-    def __init__(self, options: Options, *, takes_mean: bool) -> None:
-        self.traffic, self._options = Traffic(), options
-        self._rate = Rate(options, takes_mean=takes_mean)
+    def __init__(self, options: Options) -> None:
+        self.traffic, self._options, self._scratch = Traffic(), options, Scratch()
         self._signature, self._session = options.signature, secrets.randbits(16)
-        self._serials = itertools.count(1)
-        self._nodes: dict[Hashable, NodeStatus] = {}
-        self._lineages: defaultdict[str, Lineages] = defaultdict(lambda: Lineages(options))
-        self._checks: defaultdict[str, MeanCheck] = defaultdict(MeanCheck)
-        self._open: OrderedDict[int, Request] = OrderedDict()
+        self._serials, self._exchanges = itertools.count(1), itertools.count()
+        self._nodes: dict[Hashable, _Node] = {}
+        self._series: defaultdict[str, list[_Series]] = defaultdict(list)
+        self._open: OrderedDict[int, _Request] = OrderedDict()
         self._room, self._is_off, self._probes = _MOST_OPEN, options.name == "float32", True
         self._unused_patterns = set(options.exact)
 
-    def _node(self, node: Hashable) -> NodeStatus:
-        return self._nodes.setdefault(node, NodeStatus(len(self._nodes)))
+    def _node(self, node: Hashable) -> _Node:
+        return self._nodes.setdefault(node, _Node(len(self._nodes)))
 
     def count(self, direction: Any, node: Hashable, content: RecordDict) -> None:
         self.traffic.add(direction, self._node(node).number, "content", weight_of(content))
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        began = time.perf_counter()
-        try:
+        with coding_time() as stopwatch, coding():
             yield
-        finally:
-            self.traffic.coding_seconds += time.perf_counter() - began
+        self.traffic.coding_seconds += stopwatch.seconds
 
     # Asking new nodes for their first model.
 
@@ -96,9 +161,8 @@ class Channel:
         if not any(Layout.of(record, self._options.exact).coded for record in records):
             return []
         self._probes = False
-        content = RecordDict(
-            {OURS: Header(Flag.PROBE, self._session, 0, 0, self._signature).write_request()}
-        )
+        header = Header(Flag.PROBE, self._session, 0, self._signature)
+        content = RecordDict({OURS: header.write_request()})
         for node in new:
             self._node(node).digest = b""
             self.count("downlink", node, content)
@@ -113,10 +177,10 @@ class Channel:
 
     def pack(self, batch: Sequence[Outgoing], *, is_repeat: bool = False) -> list[RecordDict]:
         """Return what is sent for each message. One with nothing to code keeps its own content."""
+        contents = [each.content for each in batch]
         with self._timed():
-            contents = [each.content for each in batch]
             for indices in [] if self._is_off else _one_for_each_node(batch):
-                packed = self._pack([batch[index] for index in indices])
+                packed = self._pack([batch[index] for index in indices], is_repeat)
                 for index, content in zip(indices, packed, strict=True):
                     contents[index] = content
         self._room = max(self._room, 2 * len(batch))
@@ -127,132 +191,120 @@ class Channel:
             self.traffic.uncompressed_bytes += 0 if is_repeat else weight_of(each.content)
         return contents
 
-    def _pack(self, batch: Sequence[Outgoing]) -> list[RecordDict]:
-        nodes = [self._node(each.node) for each in batch]
-        records: defaultdict[str, dict[int, ArrayRecord]] = defaultdict(dict)
-        for each, node in zip(batch, nodes, strict=True):
+    def _pack(self, batch: Sequence[Outgoing], is_repeat: bool) -> list[RecordDict]:
+        alike: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for index, each in enumerate(batch):
             for key, record in array_records(each.content).items():
-                records[key][node.number] = record
-        self._require_patterns_match(records)
-        hashes = any(node.digest for node in nodes)
-        placed = {k: self._lineages[k].place(own, hashes=hashes) for k, own in records.items()}
-        for key, own in placed.items():
-            if new := next((each for each in own.values() if each.is_new), None):
-                self._rate.note_aggregation(self._checks[key].is_mean(new.arrays))
-        for key, own in placed.items():
-            self._lineages[key].publish(own, self._rate.scale)
-        wholes: dict[Any, tuple[ArrayRecord, bytes]] = {}
-        return [
-            self._request(
-                each, {k: p[n.number] for k, p in placed.items() if n.number in p}, wholes
-            )
-            for each, n in zip(batch, nodes, strict=True)
+                model = tuple((name, array.data) for name, array in record.items())
+                alike[key, each.evaluates, model].append(index)
+        self._warn_of_unused_patterns({name for *_, model in alike for name, _ in model})
+        serials, exchange = [next(self._serials) for _ in batch], next(self._exchanges)
+        requests = [_Request(each, {}) for each in batch]
+        contents = [without_header(each.content) for each in batch]
+        notes = [
+            Header(Flag(0), self._session, serial, self._signature).write_request()
+            for serial in serials
         ]
-
-    def _require_patterns_match(self, records: dict[str, dict[int, ArrayRecord]]) -> None:
-        """A mistyped pattern would leave its arrays to the codec. Say so once."""
-        if records and self._unused_patterns:
-            names = {name for own in records.values() for record in own.values() for name in record}
-            for pattern in sorted(self._unused_patterns):
-                if not any(is_listed(name, [pattern]) for name in names):
-                    log.warning(
-                        "exact: no array is named %s; there is %s", pattern, min(names, default="")
+        for (key, evaluates, _), indices in sorted(alike.items(), key=lambda pair: -len(pair[1])):
+            record = batch[indices[0]].content.array_records[key]
+            if (found := self._series_of(key, record)) is None:
+                continue
+            (series, arrays), nodes = found, {self._node(batch[i].node).number: i for i in indices}
+            version, link = series.version_of(arrays, exchange), series.link
+            if not is_repeat:  # the strategy has made this model of the replies, even if it is old
+                link.end_round(version)
+            if any(clipping_norm(batch[index].content) for index in indices):
+                link.controller.is_careful = True
+            whole = self._sent_whole(series, version, arrays, [batch[i].node for i in indices])
+            numbered = {number: serials[index] for number, index in nodes.items()}
+            for number, (payload, ticket) in link.request(
+                numbered, version, is_precise=evaluates
+            ).items():
+                index, layout = nodes[number], series.layout
+                requests[index].tickets[key] = series, ticket
+                if number in whole:
+                    notes[index][key] = write_frame(
+                        payload | self._described(layout, record), layout.coded
                     )
-            self._unused_patterns.clear()
-
-    def _request(
-        self,
-        outgoing: Outgoing,
-        placed: dict[str, Placed],
-        wholes: dict[Any, tuple[ArrayRecord, bytes]],
-    ) -> RecordDict:
-        node = self._node(outgoing.node)
-        if not placed:
-            node.latest = 0
-            return outgoing.content
-        flags = Flag.CAREFUL if self._rate.scale > 1 else Flag(0)
-        flags |= Flag.UNANSWERED if node.is_hoped else Flag(0)
-        header = Header(flags, self._session, next(self._serials), node.base, self._signature)
-        content, models = without_header(outgoing.content), {}
-        content[OURS] = notes = header.write_request()
-        for key, (lineage, arrays, _) in placed.items():
-            downlink, record = lineage.downlink, outgoing.content.array_records[key]
-            if frame := self._differences(node, placed[key]):
-                content[key] = lineage.layout.with_code(record, frame)
+                else:
+                    parts = payload | write_types(record, layout)
+                    parts |= {} if "base" in payload else {"layout": layout.to_bytes()}
+                    contents[index][key] = layout.with_code(
+                        record, write_frame(parts, layout.coded)
+                    )
+        for index, (request, serial) in enumerate(zip(requests, serials, strict=True)):
+            self._node(request.outgoing.node).latest = serial
+            if request.tickets:
+                self._open[serial], contents[index][OURS] = request, notes[index]
             else:
-                replica = downlink.offer_whole(node.number)
-                if (
-                    lane := (lineage, downlink.format.lane(node.number), id(replica))
-                ) not in wholes:
-                    wholes[lane] = whole_model(node.number, placed[key], record, replica)
-                content[key], notes[key] = wholes[lane]
-            models[key] = SentModel(
-                lineage.number,
-                downlink.version,
-                lineage.layout,
-                downlink.format.spec,
-                arrays,
-                downlink.received_by(node.number),
-            )
-        if node.digest:
-            log.warning(
-                "node %s's initial_arrays are of no use, so it is sent the model", outgoing.node
-            )
-        node.latest, node.digest = header.serial, b""
-        request = self._open[header.serial] = Request(outgoing, header, models, node.receivers)
-        if not node.base:  # a whole model is too dear to send again for a lost reply
-            self._acknowledge(node, request, {})
-            node.is_hoped = True
-        return content
+                contents[index] = request.outgoing.content
+        return contents
 
-    def _differences(self, node: NodeStatus, placed: Placed) -> bytes | None:
-        """Return the frame that brings a node up to date, unless the whole model is shorter."""
-        lineage, downlink = placed.lineage, placed.lineage.downlink
-        form, parts = Form.CHANGE, write_types(placed.arrays, lineage.layout)
-        reaches_back = downlink.reaches_first(node.number)
-        if node.digest and node.digest == lineage.first_digest and reaches_back:
-            downlink.acknowledge(node.number, 0)
-            parts |= {"lane": bytes([downlink.format.lane(node.number)]), "digest": node.digest}
-            form, self._probes, node.digest = Form.INITIAL, True, b""
-        if downlink.needs_whole_model(node.number):
+    def _described(self, layout: Layout, record: ArrayRecord) -> Payload:
+        """Return the layout as a part, unless a node can work it out from the whole record."""
+        is_plain = Layout.of(record, self._options.exact) == layout
+        return {} if is_plain else {"layout": layout.to_bytes()}
+
+    def _warn_of_unused_patterns(self, names: set[str]) -> None:
+        """A mistyped pattern would leave its arrays to the codec. Say so once."""
+        for pattern in sorted(self._unused_patterns) if names else ():
+            self._unused_patterns.remove(pattern)
+            if not any(is_listed(name, [pattern]) for name in names):
+                log.warning("exact: no array is named %s; there is %s", pattern, min(names))
+
+    def _series_of(self, key: str, record: ArrayRecord) -> tuple[_Series, Arrays] | None:
+        """Return the series that a record belongs to and its arrays, if it has any to code."""
+        known = self._series[key]
+        for series in known:
+            if arrays := series.layout.read(record):
+                known.insert(0, known.pop(known.index(series)))
+                return series, arrays
+        layout = Layout.of(record, self._options.exact)
+        if not (arrays := layout.read(record)):
             return None
-        differences = downlink.payload_for(node.number)
-        is_fresh = FRESH in differences
-        del differences[FRESH if is_fresh else "base"]  # the header's serial stands for the base
-        frame = write_frame(form, parts | differences, lineage.layout.coded)
-        if is_fresh:
-            frame = write_fresh(lineage.layout, downlink.target, frame)
-        return frame if len(frame) < plain_size(downlink.target) else None
+        format_, guards = self._options.format_of(layout), self._options.guards_feedback
+        series = _Series(layout, ServerLink(format_, self._scratch, may_reject=guards))
+        known[:] = [series, *known[: _MOST_LAYOUTS - 1]]
+        return series, arrays
 
-    def _acknowledge(self, node: NodeStatus, request: Request, receivers: dict[str, Any]) -> None:
-        node.base, node.is_hoped, node.receivers = request.header.serial, False, receivers
-        for key, model in request.models.items():
-            self._lineages[key].acknowledge(node.number, model.lineage, model.version)
+    def _sent_whole(
+        self, series: _Series, version: Version, arrays: Arrays, names: Sequence[Hashable]
+    ) -> set[int]:
+        """Settle what each node starts from, and return those that are sent the record as it is.
 
-    def _forget(self, node: NodeStatus) -> None:
-        node.base, node.is_hoped, node.receivers = 0, False, {}
-        for lineages in self._lineages.values():
-            lineages.forget(node.number)
+        That is so for a series' first model, and for one that is nothing like the last.
+        """
+        link, whole = series.link, set()
+        for name in names:
+            node = self._node(name)
+            copy = link.holding(node.number).copy
+            if copy is None and node.digest and series.first and node.digest == series.first_digest:
+                link.assume(series.first, node.number)
+                self._probes, node.digest, copy = True, b"", series.first.exact_copy
+            elif node.digest and len(self._series) == 1:
+                log.warning("node %s's initial_arrays are of no use, so it is sent the model", name)
+                node.digest = b""
+            is_new = copy is None or copy.version is not version
+            is_unrelated = is_new and version in series.jumps
+            if is_unrelated and copy:  # each node may have a model of its own
+                is_unrelated = not is_version_of(arrays, copy.version.weights)
+            if is_unrelated or (copy is None and version.round == 0):
+                link.assume(version, node.number, once=True)
+                whole.add(node.number)
+        return whole
 
     # Replies.
 
     @staticmethod
     def require_compatible(reason: str) -> None:
         """Raise an InputError if a node's error says that the two sides can never agree."""
-        if OTHER_CODEC in reason:
-            raise InputError(OTHER_CODEC)
+        for known in (OTHER_CODEC, OTHER_VERSION):
+            if known in reason:
+                raise InputError(known)
         if CODE_TYPE in reason:
             raise InputError(
                 "a node's app was given coded arrays: make CompressionMod its first mod"
             )
-        if "another version of fl-lightning" in reason:  # release 0.2.0 says that too
-            raise InputError(OTHER_VERSION)
-
-    def note_failure(self, sender: Hashable, reason: str) -> None:
-        """Take in an error that came in place of a reply."""
-        self.require_compatible(reason)
-        if (node := self._node(sender)).is_hoped:
-            self._forget(node)
 
     def unpack(self, sender: Hashable, kind: str, content: RecordDict) -> RecordDict:
         """Return a reply as its app gave it. Raises StaleError, or WireError if it is of no use."""
@@ -268,45 +320,46 @@ class Channel:
         self.traffic.uncompressed_bytes += weight_of(content)
         return content
 
-    def _unpack(self, node: NodeStatus, header: Header, content: RecordDict) -> RecordDict:
+    def _unpack(self, node: _Node, header: Header, content: RecordDict) -> RecordDict:
         request = self._open.pop(header.serial, None) if header.session == self._session else None
         if request is None:
             raise WireError("it answers a request that has been answered or given up on")
-        is_latest = header.serial == node.latest
         if Flag.STALE in header.flags:
-            if not is_latest:
+            if header.serial != node.latest:
                 raise WireError("it answers a request that a later one has replaced")
-            self._forget(node)
+            for series, _ in request.tickets.values():
+                series.link.forget(node.number)
             raise StaleError(request.outgoing)
         if Flag.SECURE in header.flags and not self._is_off:
             log.warning("the nodes use secure aggregation, so nothing is compressed")
             self._is_off = True
-        if Flag.CAREFUL in header.flags:
-            self._rate.note_volatile()
-        content, records, receivers = (
-            without_header(content),
-            array_records(content),
-            dict(request.receivers),
-        )
-        sent = array_records(request.outgoing.content)
+        content, records = without_header(content), array_records(content)
+        # Some apps return the model from an evaluation, where nobody aggregates it.
+        weights = {} if request.outgoing.evaluates else _weights(content)
+        sent, unread = array_records(request.outgoing.content), dict(request.tickets)
         for key, record in records.items():
-            if (answered := answered_key(key, list(records), list(request.models))) is None:
+            if (answered := answered_key(key, list(records), list(request.tickets))) is None:
                 continue
             if (frame := code_of(record)) is not None:
-                model, seed = request.models[answered], request.header.key(key)
-                arrays, receivers[key] = model.read_reply(
-                    frame, self._options, receivers.get(key), seed
-                )
-                content[key] = record = model.layout.restored(record, arrays)
-                # Some apps return the model from an evaluation, where nobody aggregates it.
-                if request.outgoing.kind.partition(".")[0] != "evaluate":
-                    self._checks[answered].add(arrays, model.given, _numbers(content))
-                    self._rate.note_reply(len(frame), arrays)
+                content[key] = record = _decoded(*unread.pop(answered), record, frame, weights)
             if Flag.CLIPPED in header.flags:
                 content[key] = clipped(record, sent[answered], *struct.unpack("<d", header.extra))
-        if is_latest:
-            self._acknowledge(node, request, receivers)
+        for series, ticket in unread.values():
+            series.link.acknowledge(ticket)
         return content
+
+
+def _decoded(
+    series: _Series, ticket: Ticket, record: ArrayRecord, frame: bytes, weights: dict[str, float]
+) -> ArrayRecord:
+    layout, link = series.layout, series.link
+    payload = read_frame(frame, layout.coded)
+    if payload.keys() <= {"types"}:
+        link.receive_unchanged(ticket, weights)
+        arrays = dict(ticket.copy.version.weights)
+    else:
+        arrays = dict(link.receive(ticket, payload, weights))
+    return layout.restored(record, arrays, read_types(payload, layout))
 
 
 def _one_for_each_node(batch: Sequence[Outgoing]) -> list[list[int]]:
@@ -318,6 +371,39 @@ def _one_for_each_node(batch: Sequence[Outgoing]) -> list[list[int]]:
     return list(lists.values())
 
 
-def _numbers(content: RecordDict) -> dict[str, float]:
+def _weights(content: RecordDict) -> dict[str, float]:
+    """Return each number by which a strategy might weight this reply."""
     metrics = (item for record in content.metric_records.values() for item in record.items())
-    return {name: value for name, value in metrics if isinstance(value, int | float)}
+    return {"": 1.0} | {name: value for name, value in metrics if isinstance(value, int | float)}
+
+
+class Wrapper:
+    strategy: Any
+    _channel: Channel
+
+    def __getattr__(self, name: str) -> Any:
+        """The wrapped strategy's own methods and attributes stay within reach."""
+        if name == "strategy":
+            raise AttributeError(name)
+        return getattr(self.strategy, name)
+
+    @property
+    def traffic(self) -> Traffic:
+        """The figures so far, over all nodes and all types of message.
+
+        They are `uplink_bytes`, `downlink_bytes`, `uncompressed_bytes`, `saving`, `coding_seconds`
+        and `break_even_mbps`.
+        """
+        return self._channel.traffic
+
+    def log_traffic(self) -> None:
+        traffic = self.traffic
+        log.info(
+            "Traffic: %s up, %s down, %.1f× less than uncompressed. Coding took %.1f s, which pays "
+            "on links below %s Mbit/s",
+            format_bytes(traffic.uplink_bytes),
+            format_bytes(traffic.downlink_bytes),
+            traffic.saving,
+            traffic.coding_seconds,
+            f"{traffic.break_even_mbps:,.1f}",
+        )

@@ -1,102 +1,135 @@
-"""A payload as one byte string, since each Flower array costs hundreds of bytes of framing.
+"""What the two sides add to a message: a header, and each record's payload as one byte string.
 
-A frame is its form, then for each part its link of the chain, the number of its name and its length
-as variable-length integers, and its bytes. A CRC-32 ends it. The usual frame, one change in
-Thrift's code, has a CRC-32 of its own, and so is a letter and that code.
+The header is the entry "" of a `ConfigRecord`. A *frame* stands for a payload, since each Flower
+array costs hundreds of bytes of framing. It has the number of each part's name and its length as
+variable-length integers, and its bytes. A whole model stays an ordinary record, and its frame is
+that `ConfigRecord`'s entry of the same key.
 """
 
-import json
-import zlib
-from collections.abc import Sequence
-from enum import Enum
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntFlag, auto
+from typing import Self
 
-import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
-from fl_lightning.codecs.backend import Arrays
-from fl_lightning.codecs.entropy import seal, unseal
 from fl_lightning.codecs.payload import Payload, WireError
-from fl_lightning.flower.compression.records import FLOATS, Layout
-from fl_lightning.wire.own_differences import FRESH
+from fl_lightning.errors import InputError
+from fl_lightning.flower.compression.records import FLOATS, OURS, Layout
 
-_OF_A_RECORD = (
-    *("version", "state", "lane", "exact", "types", "digest"),
-    *("rate/", "statistics/", "codes/", "codes/model", "codes/blocks", "own"),
+PROTOCOL = 3
+"""Any change to what the two sides send needs a new number."""
+OTHER_VERSION = "the other side has another version of fl-lightning; install the same on both"
+OTHER_CODEC = "CompressionMod and CompressedStrategy were given different codecs or settings"
+_REQUEST = struct.Struct("<BBHIH")
+_REPLY = struct.Struct("<BBHIe")
+_LARGEST_HALF = 65504.0
+
+
+class Flag(IntFlag):
+    PROBE = auto()
+    """A request without a model. It only asks which first model the node holds."""
+    STALE = auto()
+    """The node does not hold what the request builds on, and has not run its app."""
+    SECURE = auto()
+    """The node takes part in secure aggregation."""
+    CLIPPED = auto()
+    """The reply's update was within a clipping norm, which `extra` holds as a float64."""
+
+
+@dataclass(frozen=True)
+class Header:
+    flags: Flag
+    session: int
+    """Random for each wrapper, so that no node takes another wrapper's serials for this one's."""
+    serial: int
+    """Numbers a request, from 1, and what its node holds after answering it."""
+    signature: int = 0
+    seconds: float = 0.0
+    """In a reply, the time that the node spent on coding."""
+    extra: bytes = b""
+    """In the reply to a probe, the hash of the node's first model."""
+
+    def write_request(self) -> ConfigRecord:
+        numbers = self.session, self.serial, self.signature
+        return ConfigRecord({"": _REQUEST.pack(PROTOCOL, self.flags, *numbers)})
+
+    def write_reply(self) -> ConfigRecord:
+        numbers = self.session, self.serial, min(self.seconds, _LARGEST_HALF)
+        return ConfigRecord({"": _REPLY.pack(PROTOCOL, self.flags, *numbers) + self.extra})
+
+    @classmethod
+    def of_request(cls, content: RecordDict) -> Self | None:
+        if (data := _bytes_of(content)) is None:
+            return None
+        _, flags, *numbers = _REQUEST.unpack(data)
+        return cls(Flag(flags), *numbers)
+
+    @classmethod
+    def of_reply(cls, content: RecordDict) -> Self | None:
+        if (data := _bytes_of(content)) is None:
+            return None
+        _, flags, session, serial, seconds = _REPLY.unpack_from(data)
+        return cls(Flag(flags), session, serial, seconds=seconds, extra=data[_REPLY.size :])
+
+
+def _bytes_of(content: RecordDict) -> bytes | None:
+    if OURS not in content:
+        return None
+    data = content[OURS].get("")
+    if not (isinstance(data, bytes) and data[:1] == bytes([PROTOCOL])):
+        raise InputError(OTHER_VERSION)
+    return data
+
+
+_OF_A_RECORD = ("base", "key", "checksum", "rates", "alone", "state", "types", "layout")
+_OF_AN_ARRAY = (
+    "codes/{}+",
+    "rows/{}+",
+    "statistics/{}+",
+    "rest/{}+",
+    "codes/{}",
+    "plain/{}",
+    "zeros/{}",
 )
-_OF_AN_ARRAY = ("codes", "plain", "zeros", "rows", "scale")
-_LONE_PARTS = {
-    b"u": "codes/model",
-    b"d": "codes/model@0",
-    b"U": "codes/blocks",
-    b"D": "codes/blocks@0",
-}
-
-
-class Form(Enum):
-    WHOLE = b"W"
-    """The record's arrays are the model itself."""
-    INITIAL = b"I"
-    """Changes to the first model, which the node holds."""
-    FRESH = b"F"
-    """The record's layout and shapes, and then the frame of a change from zeros."""
-    CHANGE = b"C"
-    """Changes to the model of the request that this builds on, or that it answers."""
 
 
 def _part_names(arrays: Sequence[str]) -> list[str]:
-    return [*_OF_A_RECORD, *(f"{kind}/{name}" for kind in _OF_AN_ARRAY for name in arrays)]
+    return [*_OF_A_RECORD, *(kind.format(name) for name in arrays for kind in _OF_AN_ARRAY)]
 
 
-def write_frame(form: Form, payload: Payload, arrays: Sequence[str] = ()) -> bytes:
+def write_frame(payload: Payload, arrays: Sequence[str]) -> bytes:
     """`arrays` names the coded arrays, which the reader must know too."""
-    for letter, name in _LONE_PARTS.items():
-        if form == Form.CHANGE and payload.keys() == {name}:
-            return letter + payload[name]
-    numbers, pieces = {name: i for i, name in enumerate(_part_names(arrays))}, [form.value]
+    numbers, pieces = {name: i for i, name in enumerate(_part_names(arrays))}, []
     for linked, data in payload.items():
-        name, _, link = (linked, "", "-1") if linked in numbers else linked.rpartition("@")
-        pieces += [*map(_varint, (int(link) + 1, numbers[name], len(data))), data]
-    return seal(b"".join(pieces), len(arrays)) if payload else form.value
+        name, _, place = (linked, "", "-1") if linked in numbers else linked.rpartition("@")
+        number = (int(place) + 1) * len(numbers) + numbers[name]
+        pieces += [_varint(number), _varint(len(data)), data]
+    return b"".join(pieces)
 
 
-def form_of(frame: bytes) -> Form:
-    try:
-        return Form.CHANGE if frame[:1] in _LONE_PARTS else Form(frame[:1])
-    except ValueError:
-        raise WireError("the code is damaged") from None
-
-
-def read_frame(frame: bytes, arrays: Sequence[str] = ()) -> Payload:
-    if frame == Form.CHANGE.value:
-        return {}
-    if name := _LONE_PARTS.get(frame[:1]):
-        return {name: frame[1:]}
-    data, names, payload, at = unseal(frame, len(arrays)), _part_names(arrays), {}, 1
-    while at < len(data):
-        link, at = _read_varint(data, at)
-        number, at = _read_varint(data, at)
-        length, at = _read_varint(data, at)
-        payload[names[number] + (f"@{link - 1}" if link else "")] = data[at : at + length]
-        at += length
+def read_frame(frame: bytes, arrays: Sequence[str]) -> Payload:
+    names, payload = _part_names(arrays), {}
+    for number, data in _parts(frame):
+        place, number = divmod(number, len(names))
+        payload[names[number] + (f"@{place - 1}" if place else "")] = bytes(data)
     return payload
 
 
-def write_fresh(layout: Layout, like: Arrays, frame: bytes) -> bytes:
-    description = [layout.dtypes, {name: like[name].shape for name in layout.coded}]
-    return Form.FRESH.value + zlib.compress(json.dumps(description).encode()) + frame
+def read_notes(frame: bytes) -> Payload:
+    """Return the parts of a frame that can be read without knowing its arrays."""
+    return {_OF_A_RECORD[n]: bytes(data) for n, data in _parts(frame) if n < len(_OF_A_RECORD)}
 
 
-def read_fresh(frame: bytes) -> tuple[Layout, Arrays, Payload]:
-    """Return the layout, its coded arrays as zeros, and the payload."""
-    inflater = zlib.decompressobj()
-    try:
-        description = inflater.decompress(frame[1:])
-    except zlib.error as error:
-        raise WireError("the code is damaged") from error
-    if not inflater.eof:
-        raise WireError("the code is damaged")
-    dtypes, shapes = json.loads(description)
-    zeros = {name: np.zeros(shape, dtypes[name]) for name, shape in shapes.items()}
-    return Layout(dtypes), zeros, read_frame(inflater.unused_data, list(shapes)) | {FRESH: b""}
+def _parts(frame: bytes) -> Iterator[tuple[int, memoryview]]:
+    at = 0
+    while at < len(frame):
+        number, at = _read_varint(frame, at)
+        length, at = _read_varint(frame, at)
+        if at + length > len(frame):
+            raise WireError("the code is damaged")
+        yield number, memoryview(frame)[at : (at := at + length)]
 
 
 def _varint(number: int) -> bytes:
@@ -104,22 +137,22 @@ def _varint(number: int) -> bytes:
 
 
 def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    if at >= len(data):
+        raise WireError("the code is damaged")
     if data[at] < 128:
         return data[at], at + 1
     high, end = _read_varint(data, at + 1)
     return high << 7 | data[at] & 127, end
 
 
-def write_types(arrays: Arrays, layout: Layout) -> Payload:
+def write_types(record: ArrayRecord, layout: Layout) -> Payload:
     """Return the part that gives the arrays' types, if those are no longer the layout's."""
-    types = [arrays[name].dtype.name for name in layout.coded]
+    types = [record[name].dtype for name in layout.coded]
     is_usual = types == [layout.dtypes[name] for name in layout.coded]
     return {} if is_usual else {"types": bytes(map(FLOATS.index, types))}
 
 
-def with_types(arrays: Arrays, payload: Payload, layout: Layout) -> Arrays:
-    """Undo `write_types`."""
+def read_types(payload: Payload, layout: Layout) -> dict[str, str]:
     if "types" not in payload:
-        return layout.cast(arrays)
-    pairs = zip(layout.coded, payload["types"], strict=True)
-    return {name: arrays[name].astype(FLOATS[number], copy=False) for name, number in pairs}
+        return {name: dtype for name, dtype in layout.dtypes.items() if dtype}
+    return dict(zip(layout.coded, map(FLOATS.__getitem__, payload["types"]), strict=True))

@@ -1,25 +1,82 @@
 """The client's line of the two that compress an app."""
 
 import logging
+import struct
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 
 from fl_lightning.codecs.backend import Arrays
+from fl_lightning.codecs.payload import plain_size
 from fl_lightning.errors import InputError
-from fl_lightning.flower.compression import legacy_records
-from fl_lightning.flower.compression.header import OTHER_CODEC, Flag, Header
-from fl_lightning.flower.compression.node import MissingBaseError, Turn
+from fl_lightning.flower.compression import legacy
+from fl_lightning.flower.compression.frames import (
+    OTHER_CODEC,
+    Flag,
+    Header,
+    read_frame,
+    read_notes,
+    read_types,
+    write_frame,
+    write_types,
+)
+from fl_lightning.flower.compression.node_files import open_store
 from fl_lightning.flower.compression.options import Options
-from fl_lightning.flower.compression.records import OURS, Layout, array_records
+from fl_lightning.flower.compression.records import (
+    OURS,
+    Layout,
+    answered_key,
+    are_equal,
+    array_records,
+    clipping_norm,
+    code_of,
+    is_clipped,
+    is_version_of,
+    without_header,
+)
+from fl_lightning.link.client import ClientLink, Received
+from fl_lightning.link.store import Store
+from fl_lightning.wire.flower_private import SECURE_AGGREGATION_KEY
 
 log = logging.getLogger(__name__)
 
 Answer = Callable[[Message, Context], Message]
+
+
+class _Model(NamedTuple):
+    """One record of a request, as the node has decoded it."""
+
+    layout: Layout
+    link: ClientLink
+    store: Store
+    received: Received
+    record: ArrayRecord
+    """What the app is given."""
+
+    def frame_of(self, reply: ArrayRecord) -> bytes | None:
+        """Return the code of a reply's record, or None if that must go as it is."""
+        layout, copy = self.layout, self.received.weights
+        if (trained := layout.read(reply)) is None or (given := layout.read(self.record)) is None:
+            return None
+        types = write_types(reply, layout)
+        if are_equal(trained, given):
+            return write_frame(types, layout.coded)
+        if not is_version_of(trained, given):
+            return None
+        for name in layout.coded:  # an app of a narrower type was given the copy rounded
+            if self.record[name].dtype != given[name].dtype.name:
+                trained[name] = trained[name] - given[name] + copy[name]
+        frame = write_frame(
+            self.link.reply(self.received, trained, self.store) | types, layout.coded
+        )
+        if len(frame) < plain_size(trained):
+            return frame
+        self.link.withdraw(self.received, self.store)
+        return None
 
 
 class CompressionMod:
@@ -54,9 +111,9 @@ class CompressionMod:
         self._signature = self._options.signature
 
     def __call__(self, message: Message, context: Context, answer: Answer) -> Message:
-        if (kind := legacy_records.kind_of(message.content)) is None:
+        if (kind := legacy.kind_of(message.content)) is None:
             return self._respond(message, context, answer)
-        return legacy_records.respond(kind, message, context, answer, self._respond)
+        return legacy.respond(kind, message, context, answer, self._respond)
 
     def _respond(self, message: Message, context: Context, answer: Answer) -> Message:
         began = time.perf_counter()
@@ -65,24 +122,68 @@ class CompressionMod:
             return answer(message, context)
         if header.signature != self._signature:
             raise InputError(OTHER_CODEC)
-        first_model = self._first_model if self._initial_arrays else None
         if Flag.PROBE in header.flags:
-            digest = Layout.digest(*first_model()) if first_model else b""
+            digest = Layout.digest(*self._first_model()) if self._initial_arrays else b""
             return _bare_reply(message, replace(header, extra=digest))
-        try:
-            turn = Turn(self._options, header, context)
-            message.content = turn.decoded(message.content, first_model)
-        except MissingBaseError:
-            return _bare_reply(message, replace(header, flags=Flag.STALE))
+        request, models = message.content, {}
+        for key, record in array_records(request).items():
+            if (frame := code_of(record) or request.config_records[OURS].get(key)) is not None:
+                assert isinstance(frame, bytes)
+                store = open_store(context, header.session, key)
+                if (model := self._decoded(request, record, frame, header, store)) is None:
+                    return _bare_reply(message, replace(header, flags=Flag.STALE))
+                models[key] = model
+        # Copies, since Flower lets an app empty a record as it reads it.
+        records = {key: ArrayRecord(dict(model.record)) for key, model in models.items()}
+        norm, is_secure = clipping_norm(request), SECURE_AGGREGATION_KEY in request
+        message.content = RecordDict({**without_header(request), **records})
         seconds = time.perf_counter() - began
 
         reply = answer(message, context)
         if reply.has_content():
-            began = time.perf_counter()
-            reply.content, header = turn.encoded(reply.content)
+            began, reply.content = time.perf_counter(), without_header(reply.content)
+            if is_secure:
+                header = replace(header, flags=Flag.SECURE)
+            elif _encode(reply.content, models, norm):
+                header = replace(header, flags=Flag.CLIPPED, extra=struct.pack("<d", norm))
             seconds += time.perf_counter() - began
             reply.content[OURS] = replace(header, seconds=seconds).write_reply()
         return reply
+
+    def _decoded(
+        self, request: RecordDict, record: ArrayRecord, frame: bytes, header: Header, store: Store
+    ) -> _Model | None:
+        """Return None if the node does not hold what the record builds on."""
+        is_whole, notes = code_of(record) is None, read_notes(frame)
+        held = store.get("layout")
+        first: Arrays | None = None
+        if "layout" in notes:
+            layout = Layout.from_bytes(notes["layout"])
+        elif is_whole:
+            layout = Layout.of(record, self._options.exact)
+        elif "checksum" in notes and self._initial_arrays:
+            layout, first = self._first_model()
+        elif held:
+            layout = Layout.from_bytes(held)
+        else:
+            return None
+        if held != layout.to_bytes():
+            for slot in store.slots:
+                store.drop(slot)
+            store.put("layout", layout.to_bytes())
+        payload, first = read_frame(frame, layout.coded), layout.read(record) if is_whole else first
+        link, is_private = (
+            ClientLink(self._options.format_of(layout), keeps_base=True),
+            bool(clipping_norm(request)),
+        )
+        received = link.receive(
+            payload, header.serial, store, layout.blank, lambda: first, is_private=is_private
+        )
+        if received is None:
+            return None
+        if not is_whole:
+            record = layout.restored(record, dict(received.weights), read_types(payload, layout))
+        return _Model(layout, link, store, received, record)
 
     def _first_model(self) -> tuple[Layout, Arrays]:
         assert self._initial_arrays
@@ -106,3 +207,16 @@ class CompressionMod:
 
 def _bare_reply(request: Message, header: Header) -> Message:
     return Message(RecordDict({OURS: header.write_reply()}), reply_to=request)
+
+
+def _encode(reply: RecordDict, models: dict[str, _Model], norm: float | None) -> bool:
+    """Replace each record that can be coded, and return whether an update lies within `norm`."""
+    records, is_within_norm = array_records(reply), False
+    for key, record in records.items():
+        if (answered := answered_key(key, list(records), list(models))) is None:
+            continue
+        model = models[answered]
+        is_within_norm |= bool(norm and is_clipped(record, model.record, norm))
+        if (frame := model.frame_of(record)) is not None:
+            reply[key] = model.layout.with_code(record, frame)
+    return is_within_norm

@@ -9,26 +9,18 @@ from typing import Any, Self, cast
 
 from pydantic import ValidationError
 
-from fl_lightning.codecs.compose import build_stage, with_feedback
-from fl_lightning.codecs.guards import Rescaled, StillRows
 from fl_lightning.codecs.spec import ModelSpec
-from fl_lightning.codecs.stage import Stage
 from fl_lightning.errors import InputError
+from fl_lightning.flower.compression.records import Layout
+from fl_lightning.link.coder import Format
 from fl_lightning.plugins.construction import construct
 from fl_lightning.plugins.loading import resolve
 from fl_lightning.plugins.references import is_reference
 from fl_lightning.settings.custom_methods import require_codec
 from fl_lightning.settings.fields import ConflictError, first_problem, match_name
 from fl_lightning.settings.pipeline import CODECS, CodecSettings, Coding, table_class
-from fl_lightning.wire.replica import DownlinkFormat
-from fl_lightning.wire.uplink import Uplink
 
-CAREFUL_BITS = 2.6
-"""Thrift's rate where one update must be good by itself. Its noise is then a fifth of its norm."""
-_THRIFT_LANES = 5
 _OURS: tuple[str, ...] = ("feedback", "statistics")
-_FIXED_RANGE = ("thrift", "float16")
-_KEEP_ZEROS = ("float16", "bfloat16", "qsgd", "round", "topk")
 
 
 @dataclass(frozen=True)
@@ -37,14 +29,14 @@ class Options:
     uplink_coding: Coding
     downlink_coding: Coding
     exact: tuple[str, ...]
-    careful_scale: float
-    """What the rate is multiplied by where it needs raising. It is 1 if the user has fixed it."""
+    guards_feedback: bool
+    """Whether errors are fed back only after a plain mean, as they are by default."""
 
     @classmethod
     def parse(cls, codec: Any, settings: Mapping[str, Any], exact: Any) -> Self:
         name, own, settings = *_named(codec), dict(settings)
         taken = inspect.signature(own).parameters if inspect.isclass(own) else {}
-        if "exact" in taken and exact != ():  # a user's codec had that setting before we did
+        if "exact" in taken and exact != ():
             settings["exact"], exact = exact, ()
         if own is not None:
             ours = {key: settings.pop(key) for key in {*settings} & {*_OURS} - {*taken}}
@@ -53,28 +45,14 @@ class Options:
             own, settings = own(**settings) if inspect.isclass(own) else own, ours
         table = _checked(name, {"feedback": "ef", **settings}, own)
         uplink = table.coding("uplink", own)
-        lanes = _THRIFT_LANES if name == "thrift" else 1
-        adapts = name == "thrift" and "bits" not in settings
-        return cls(
-            name,
-            uplink,
-            replace(uplink, direction="downlink", feedback="ef", lanes=lanes),
-            _patterns(exact),
-            CAREFUL_BITS / uplink.settings["bits"] if adapts else 1,
-        )
+        lanes = table_class("downlink", name).model_fields.get("lanes") if name else None
+        downlink = replace(uplink, direction="downlink", feedback="ef")
+        downlink = replace(downlink, lanes=lanes.default) if lanes else downlink
+        return cls(name, uplink, downlink, _patterns(exact), "feedback" not in settings)
 
-    def uplink(self, spec: ModelSpec) -> Uplink:
-        stage = self._guarded(self.uplink_coding)
-        return Uplink(with_feedback(stage, self.uplink_coding.feedback), spec)
-
-    def downlink_format(self, spec: ModelSpec, nodes: int = _THRIFT_LANES) -> DownlinkFormat:
-        lanes = min(self.downlink_coding.lanes, nodes)
-        return DownlinkFormat(self._guarded(self.downlink_coding), spec, seed=0, lanes=lanes)
-
-    def _guarded(self, coding: Coding) -> Stage:
-        stage = build_stage(coding)
-        stage = Rescaled(stage) if self.name in _FIXED_RANGE else stage
-        return StillRows(stage, only_whole_arrays=self.name in _KEEP_ZEROS)
+    def format_of(self, layout: Layout) -> Format:
+        spec = ModelSpec.of(layout.blank)
+        return Format.of(spec, self.uplink_coding, self.downlink_coding, seed=0, guards=True)
 
     @property
     def signature(self) -> int:

@@ -16,6 +16,7 @@ from torch import nn
 
 from fl_lightning import CompressedStrategy, CompressionMod, InputError
 from fl_lightning.codecs.quantizers import FixedWidth
+from fl_lightning.flower.compression.frames import read_notes
 from tests.flower.compression.apps import InProcess
 from tests.own.things import points
 
@@ -140,7 +141,7 @@ def test_a_node_that_is_out_of_step_is_brought_back_within_the_round(loop, misha
     loop(strategy, grid, arrays, 1)
     assert sum(way == "up" and "arrays" in content for way, content in grid.seen) == 4
     frames = [c["arrays"]["fl-lightning"].data for way, c in grid.seen if way == "down"]
-    assert [frame[:1] for frame in frames].count(b"F") == (mishap == "restart")
+    assert sum("layout" in read_notes(frame) for frame in frames) == (mishap == "restart")
 
 
 def exchanged(answer, *rounds):
@@ -174,7 +175,7 @@ def test_each_node_may_have_a_model_of_its_own():
 
     _, traffic = exchanged(answer, *([content(w=w * (1 + r / 100)) for w in W] for r in range(6)))
     assert all(np.abs(got - 1.05 * w).max() < 0.03 for got, w in zip(seen[-2:], W, strict=True))
-    assert traffic.saving > 5
+    assert traffic.saving > 4.5  # of at most 6, since the first of six models is whole
 
 
 def test_what_is_no_model_or_no_version_of_it_travels_exactly():
@@ -223,7 +224,11 @@ def test_the_mod_alone_changes_nothing_but_warns(caplog):
 @pytest.mark.parametrize(
     ("arguments", "settings", "message"),
     [
-        ((LegacyFedAvg(), "eden"), {"bits": 9}, "bits = 9: must be a number above 0 and at most 8"),
+        (
+            (LegacyFedAvg(), "eden"),
+            {"bits": 9},
+            "bits = 9: must be a number at least 0.02 and at most 8",
+        ),
         ((FedAvg(), "powersgd"), {"feedback": "none"}, "needs ef or ef21"),
         ((FedAvg(),), {"exact": [None]}, "must list arrays' names"),
         ((FedAvg(), "nowhere.py:Codec"), {}, "there is no file"),

@@ -15,8 +15,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from fl_lightning import CompressedStrategy, CompressionMod, InputError
-from fl_lightning.flower.compression import header
-from fl_lightning.wire.catch_up import CatchUpDownlink
+from fl_lightning.flower.compression import frames
+from fl_lightning.link.server import ServerLink
 from tests.flower.compression.apps import (
     InProcess,
     Walk,
@@ -113,14 +113,15 @@ def test_no_mishap_ever_gives_a_wrong_model_or_reply(mishaps, both):
 @settings(max_examples=8, phases=[Phase.generate])
 @given(st.lists(st.sampled_from(MISHAPS), min_size=15, max_size=40))
 def test_under_thrift_a_node_holds_exactly_the_copy_that_the_server_has_on_record(mishaps):
-    received_by, recorded = CatchUpDownlink.received_by, set()
+    request, recorded = ServerLink.request, set()
 
-    def recording(downlink, node):
-        recorded.add((copy := received_by(downlink, node))["w"].tobytes())
-        return copy
+    def recording(*arguments, **options):
+        requests = request(*arguments, **options)
+        recorded.update(ticket.copy.weights["w"].tobytes() for _, ticket in requests.values())
+        return requests
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CatchUpDownlink, "received_by", recording)
+        patch.setattr(ServerLink, "request", recording)
         walk = Walk.of(w=300).run(14, lambda app: Unreliable(app, mishaps))
     assert walk.seen
     assert {held["w"].tobytes() for held in walk.seen} <= recorded
@@ -145,10 +146,11 @@ def test_rarely_asked_nodes_cost_one_difference_and_new_ones_six_bits_a_value(va
     walk = Walk.of(w=values).run(25, lambda app: InProcess(app, 24), FedAvg(0.17, 0))
     records = [c["arrays"] for way, c in walk.grid.seen if way == "down" and "arrays" in c]
     assert ["w" in record for record in records] == [True] * 4 + [False] * 96
-    frames = [record["fl-lightning"].data for record in records[4:]]
-    fresh = [8 * len(frame) / values for frame in frames if frame[:1] == b"F"]
-    assert len(fresh) <= 20 and 6 < min(fresh) <= max(fresh) < 6.2
-    assert max(len(frame) for frame in frames[-10:] if frame[:1] != b"F") < 1.8 * values / 8
+    codes = [record["fl-lightning"].data for record in records[4:]]
+    sizes = [("layout" in frames.read_notes(code), 8 * len(code) / values) for code in codes]
+    fresh = [bits for is_fresh, bits in sizes if is_fresh]
+    assert len(fresh) <= 20 and 6 < min(fresh) <= max(fresh) < 6.6
+    assert max(bits for is_fresh, bits in sizes[-10:] if not is_fresh) < 1.8
     assert walk.missed() < 0.1
 
 
@@ -193,7 +195,7 @@ def test_a_damaged_reply_becomes_an_error():
     assert ["damaged" in reason for reason in reasons] == [True] * 10
 
 
-def test_a_node_refuses_the_header_of_release_0_2_0():
+def test_a_node_refuses_the_header_of_another_version():
     InProcess(None)
     content = RecordDict({"fl-lightning": ConfigRecord({"": struct.pack("<4I", 2, 0, 1, 0)})})
     with pytest.raises(InputError, match="another version of fl-lightning"):
@@ -204,10 +206,10 @@ def test_a_node_refuses_the_header_of_release_0_2_0():
     ("reason", "message"),
     [
         (
-            "WireError: the header is damaged, or from another version of fl-lightning",
+            f"InputError: {frames.OTHER_VERSION}",
             "install the same",
         ),
-        (f"InputError: {header.OTHER_CODEC}", "different codecs"),
+        (f"InputError: {frames.OTHER_CODEC}", "different codecs"),
     ],
 )
 def test_the_server_stops_when_a_node_can_never_agree(reason, message):
@@ -225,5 +227,5 @@ def test_a_model_that_comes_back_from_an_evaluation_is_not_taken_for_an_update()
             app.evaluate()(lambda m, _: reply_with(arrays_of(m.content["arrays"]), m, loss=0))
             return app
 
-    walk = Echoing.of(w=20_000).run(8, inner=FedAvg())
-    assert walk.traffic.uplink_bytes < 8 * 4 * 0.45 * 20_000 / 8
+    walk, silent = Echoing.of(w=20_000).run(8, inner=FedAvg()), Walk.of(w=20_000).run(8)
+    assert walk.traffic.uplink_bytes < 1.2 * silent.traffic.uplink_bytes

@@ -4,7 +4,7 @@ import pytest
 from flwr.serverapp import strategy as flower
 
 from fl_lightning import CompressedStrategy, CompressionMod, InputError
-from tests.flower.compression.apps import arrays_of, norm
+from tests.flower.compression.apps import InProcess, arrays_of, norm, record_of
 from tests.flower.compression.digits import MODS, STRATEGIES, compare, first_model, loss_after
 
 
@@ -43,13 +43,9 @@ def test_no_update_reaches_the_sum_above_the_clipping_norm(name, is_outermost, b
     assert 0.99 < max(shares) <= 1
 
 
-def test_server_side_clipping_outside_the_wrapper_is_an_error_that_names_the_cure():
-    strategy = STRATEGIES["server-side fixed clipping"](CompressedStrategy(STRATEGIES["FedAvg"]()))
-    with pytest.raises((TypeError, InputError), match="compress outermost"):
-        loss_after(strategy, [CompressionMod()], first_model(0), rounds=1)
-
-
-def test_a_rate_that_the_user_fixed_too_low_for_the_strategy_gets_a_warning(caplog):
-    strategy = CompressedStrategy(STRATEGIES["Krum"](), bits=0.45)
-    loss_after(strategy, [CompressionMod(bits=0.45)], first_model(0), rounds=2)
-    assert "without `bits`" in caplog.text
+@pytest.mark.parametrize("name", ["server-side fixed clipping", "server-side adaptive clipping"])
+def test_server_side_clipping_outside_the_wrapper_is_refused_before_any_training(name):
+    strategy, grid = STRATEGIES[name](CompressedStrategy(STRATEGIES["FedAvg"]())), InProcess(None)
+    with pytest.raises(InputError, match="compress outermost"):
+        strategy.start(grid, record_of(first_model(0)), 1)
+    assert not grid.seen

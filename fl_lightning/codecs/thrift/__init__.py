@@ -1,0 +1,1 @@
+"""Thrift's codec, with its rotations, its trellis code and their compiled kernels."""
