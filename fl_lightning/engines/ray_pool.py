@@ -29,7 +29,7 @@ def _reserve_evenly(node: str, workers: int, placement: Placement) -> deque[Any]
     share, nodes = placement.gpus_each, [n for n in ray.nodes() if node in ("", n["NodeID"])]
     gpus = int(sum(each["Resources"].get("GPU", 0) for each in nodes if each["Alive"]))
     groups: deque[Any] = deque()
-    fillers = []
+    fillers: list[Any] = []
 
     def remove_fillers() -> None:
         while fillers:
