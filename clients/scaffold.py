@@ -1,8 +1,9 @@
-"""SCAFFOLD's client, with the paper's option II.
+"""SCAFFOLD's client. Each step follows g − c_k + c, and the round's mean g is the next c_k.
 
-Each step follows g − c_k + c. Afterwards c_k ← c_k − c + (w_received − w) / Σ lr.
+Under plain SGD that is the paper's option II, c_k − c + (w_received − w) / (K · lr).
 """
 
+from collections import Counter
 from collections.abc import Mapping
 
 import torch
@@ -23,12 +24,18 @@ from .training import Parameters, StepHook
 
 class DriftCorrection(StepHook):
     def __init__(self, corrections: Tensors) -> None:
-        self._corrections = corrections
+        self._corrections, self._steps = corrections, Counter[str]()
+        self._sums = {name: torch.zeros_like(each) for name, each in corrections.items()}
 
     def before_step(self, parameters: Parameters) -> None:
         for name, parameter in parameters.items():
-            correction, gradient = self._corrections[name], parameter.grad
-            parameter.grad = correction.clone() if gradient is None else correction + gradient
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            self._sums[name] += gradient
+            self._steps[name] += 1
+            parameter.grad = self._corrections[name] + gradient
+
+    def mean_gradients(self) -> Tensors:
+        return {name: total.cpu() / max(1, self._steps[name]) for name, total in self._sums.items()}
 
 
 class ScaffoldClient(FedAvgClient[MethodSettings]):
@@ -43,14 +50,10 @@ class ScaffoldClient(FedAvgClient[MethodSettings]):
         self, received: Received, payload: Payload, round_: int, shard: Shard, state: Store
     ) -> Payload:
         sent, names, own = received.weights, trained_names(self.model), state.get("control") or {}
-        corrections = {n: (sent[CONTROL + n] - own.get(n, 0)).to(self.device) for n in names}
-        weights = {name: sent[name] for name in self.tensors}
-        reply = self.train(weights, round_, shard, hooks=[DriftCorrection(corrections)])
-        settings = self.config.train
-        # Momentum makes each gradient move the weights 1 / (1 − β) times as far.
-        length = sum(settings.rates(round_, settings.steps(len(shard)))) / (1 - settings.momentum)
-        drifts = {n: (weights[n] - self.tensors[n].detach().cpu()) / length for n in names}
-        state.put("control", {n: drifts[n] - corrections[n].cpu() for n in names})
-        # The link sends the change from c, and drift − c is Δc_k.
-        trained = self.tensors | {CONTROL + n: drift.to(self.device) for n, drift in drifts.items()}
-        return reply | self.link.reply(received, trained, state)
+        corrections = {name: sent[CONTROL + name] - own.get(name, 0) for name in names}
+        hook = DriftCorrection({name: each.to(self.device) for name, each in corrections.items()})
+        reply = self.train({name: sent[name] for name in self.tensors}, round_, shard, hooks=[hook])
+        state.put("control", own := hook.mean_gradients())
+        # The link sends each tensor's change from what was received, which here makes Δc_k.
+        controls = {CONTROL + n: (corrections[n] + own[n]).to(self.device) for n in names}
+        return reply | self.link.reply(received, self.tensors | controls, state)

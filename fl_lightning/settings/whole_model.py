@@ -93,11 +93,6 @@ class ThriftSettings(QuantizingSettings):
 
 
 class ScaffoldSettings(MethodSettings):
-    def resolved(self, train: TrainSettings) -> Self:
-        if train.optimizer != "sgd":
-            raise ConflictError("train.optimizer", "scaffold reads gradients off SGD's steps")
-        return self
-
     def models_kept(self, turns: int) -> float:
         return 1
 

@@ -5,8 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fl_lightning
-from fl_lightning import InputError
-from tests.jobs import finish, small_config, small_training
+from tests.jobs import finish, small_training
 
 SLOPES = [(1.0, 2.0), (2.0, -2.0)]
 """Each client's one example (x, y). The loss (wx − y)² has the gradient 2x(wx − y)."""
@@ -50,8 +49,3 @@ def test_it_learns_through_any_codec(codec):
     coded = finish(small_training(job | {"uplink.codec": codec, "downlink.codec": codec}))[-1]
     assert coded["accuracy"] > plain["accuracy"] - 0.1
     assert coded["uplink_bytes"] < plain["uplink_bytes"] / 4
-
-
-def test_it_refuses_an_optimizer_whose_steps_are_no_gradients():
-    with pytest.raises(InputError, match="scaffold reads gradients off SGD's steps"):
-        small_config({"method.name": "scaffold", "train.optimizer": "adamw"})
