@@ -11,7 +11,7 @@ from fl_lightning.codecs.base import Context
 from fl_lightning.codecs.spec import ModelSpec
 from fl_lightning.codecs.thrift.codec import Thrift
 from fl_lightning.machine import keep_freed_memory, usable_cpus
-from fl_lightning.models.resnet import resnet
+from fl_lightning.models.architectures import resnet
 from fl_lightning.tasks.spec import TaskSpec
 
 BITS = 0.45

@@ -15,7 +15,7 @@ from fl_lightning.codecs.quantizers import FixedWidth
 from fl_lightning.codecs.signs import Signs
 from fl_lightning.codecs.topk import TopK
 from fl_lightning.machine import keep_freed_memory
-from fl_lightning.models.resnet import resnet
+from fl_lightning.models.architectures import resnet
 from fl_lightning.tasks.spec import TaskSpec
 
 

@@ -7,15 +7,12 @@ import torch
 from torch import nn
 
 from fl_lightning.data.custom import datamodule_of
-from fl_lightning.models.cnn import cnn
+from fl_lightning.models.architectures import PaddedShortcut, cnn, mlp, resnet, vgg11
 from fl_lightning.models.custom import build_own
 from fl_lightning.models.huggingface import huggingface
 from fl_lightning.models.lightning_module import has_start_hooks, start
-from fl_lightning.models.mlp import mlp
-from fl_lightning.models.resnet import PaddedShortcut, resnet
 from fl_lightning.models.split import prepared_for_split
 from fl_lightning.models.tensors import mark_constants, move, tensors_of
-from fl_lightning.models.vgg import vgg11
 from fl_lightning.plugins.loading import error_context
 from fl_lightning.plugins.references import GIVEN
 from fl_lightning.seeding import Draw

@@ -13,11 +13,13 @@ import random
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime, timedelta
 from enum import Enum
 from functools import reduce
 from inspect import isgenerator
 from operator import is_
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
@@ -37,6 +39,20 @@ _PLAIN_CLASSES = {
     *(SimpleNamespace, Namespace, random.Random),
 }
 """Those of the standard library that hold only data. Its others are files, locks and the like."""
+_SPELT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    bytes: (bytes.hex, bytes.fromhex),
+    complex: (str, complex),
+    range: (lambda span: [span.start, span.stop, span.step], lambda ends: range(*ends)),
+    datetime: (str, datetime.fromisoformat),
+    timedelta: (timedelta.total_seconds, lambda seconds: timedelta(seconds=seconds)),
+    type(Path()): (str, Path),
+    torch.Size: (list, torch.Size),
+    torch.device: (str, torch.device),
+    torch.dtype: (str, {str(t): t for t in vars(torch).values() if type(t) is torch.dtype}.get),
+}
+"""Values that cannot change, with how to write and to read each."""
+_LARGEST_WALKED = 10_000
+"""The items of a larger list or dict, such as a vocabulary, are taken not to change inside."""
 _CACHES = {"_metric_attributes", "_current_fx_name", "_flat_weight_refs"}
 """Attributes that Lightning and torch fill by themselves, with what holds only in one process."""
 
@@ -206,6 +222,8 @@ def _is_constant(cls: type) -> bool:
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (dict, tuple, *_SEQUENCES)) and len(value) > _LARGEST_WALKED:
+        return
     if isinstance(value, dict):
         # Other keys, such as the numbers of hooks, differ between processes.
         for place, (key, child) in enumerate(value.items()):
@@ -326,8 +344,10 @@ class _Writer:
             return ["tensor", self._put(value), value.is_cpu, is_leaf, cls is nn.Parameter]
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             return ["array", self._put(torch.from_numpy(np.array(value))), cls is np.ndarray]
-        if isinstance(value, torch.device | torch.dtype):
-            return [cls.__name__, str(value)]
+        if cls is np.ndarray and value.dtype.kind == "U":
+            return ["texts", value.tolist()]
+        if cls in _SPELT:
+            return ["spelt", cls.__name__, _SPELT[cls][0](value)]
         if hasattr(value, "__qualname__") and _find(_name_of(value), self._classes) is value:
             return ["code", _name_of(value)]
         if isinstance(value, Enum):
@@ -417,14 +437,11 @@ class _Reader:
                 array = self._tensors[key].numpy().copy()
                 return array if is_array else array[()]
             case ["tuple", name, items]:
-                cls, values = self._code(name), map(self.read, items)
-                return torch.Size(values) if cls is torch.Size else tuple.__new__(cls, values)
-            case ["device", name]:
-                return torch.device(name)
-            case ["dtype", name]:
-                return next(
-                    t for t in vars(torch).values() if type(t) is torch.dtype and str(t) == name
-                )
+                return tuple.__new__(self._code(name), map(self.read, items))
+            case ["texts", texts]:
+                return np.array(texts)
+            case ["spelt", name, spelling]:
+                return next(read for c, (_, read) in _SPELT.items() if c.__name__ == name)(spelling)
             case ["member", cls, name]:
                 return self.read(cls)[name]
         return self._code(described[1])

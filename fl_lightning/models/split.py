@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fl_lightning.errors import InputError
-from fl_lightning.models.layers import BatchNorm, LastAxisNorm, convolution
+from fl_lightning.models.architectures import BatchNorm, LastAxisNorm, convolution
 from fl_lightning.models.tensors import copy_model
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import ConflictError

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fl_lightning.models.architectures import BatchNorm, Halve, PaddedShortcut, ResidualBlock
 from fl_lightning.models.custom import has_users_hooks
-from fl_lightning.models.layers import BatchNorm, Halve
-from fl_lightning.models.resnet import PaddedShortcut, ResidualBlock
 from fl_lightning.models.tensors import copy_model
 
 _OF_ANY_INPUT = (

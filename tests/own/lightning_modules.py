@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import datetime
 import random
 
 import lightning.pytorch as pl
@@ -307,6 +308,7 @@ class Remembers(Net):
             {1},
             self.device,
         )
+        self.noted = datetime.datetime(2020, 1, 1), batch[0].shape, loss.dtype, np.array(["a"])
         self.later[1]["steps"] += 1
         self.tally.steps, self.counts[index] = self.tally.steps + 1, self.counts[index] + 1
         self.scratch, self.total = self.scratch + 1, self.total + 1
