@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from flwr.app import Message
-from torch import nn
 
 import fl_lightning
 from fl_lightning.engines.actor import Actor
@@ -23,7 +22,6 @@ from fl_lightning.engines.ray_pool import ActorPool
 from fl_lightning.engines.ray_session import cluster_ray, free_nodes, local_ray, uses_cluster
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError, WorkerLostError
-from fl_lightning.models.tensors import copy_model, move
 from fl_lightning.plugins.references import GIVEN
 
 START_SECONDS = 600
@@ -36,13 +34,6 @@ def _store_bytes(job: Job, workers: int) -> int:
     """Size Ray's object store for the data and the calls under way, not at 30% of memory."""
     call = max(CALL_BYTES, job.model_bytes)
     return 2 * job.federation.nbytes + 2 * (CALLS_AHEAD + 1) * workers * call
-
-
-def _on_cpu(own: Any) -> Any:
-    """A pickled tensor returns to the GPU that it came from, which a worker may not see."""
-    if isinstance(own, nn.Module) and any(t.is_cuda for t in (*own.parameters(), *own.buffers())):
-        move(own := copy_model(own), "cpu")
-    return own
 
 
 class RayEngine(Engine):
@@ -106,7 +97,7 @@ class RayEngine(Engine):
         import ray
 
         config = self.job.config
-        objects = {table: _on_cpu(own) for table, own in config.objects.items() if table != "data"}
+        objects = {table: own for table, own in config.objects.items() if table != "data"}
         job = replace(self.job, config=config.holding(objects, config.row))
         try:
             # Other nodes do not see the run folder, and spill to their own temporary one.

@@ -7,12 +7,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.engine import EngineSettings
@@ -214,22 +212,3 @@ def device_name(device: torch.device) -> str:
 def at_precision(device: torch.device, precision: str) -> AbstractContextManager[object]:
     """Return the context of one forward pass at `train.precision`."""
     return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
-
-
-def exempt_recurrent_layers(model: nn.Module) -> None:
-    """Take a model's RNNs out of CUDA's autocast.
-
-    It runs them in float16 even when asked for bfloat16, and small gradients then underflow.
-    """
-    for layer in model.modules():
-        if isinstance(layer, nn.RNNBase):
-            layer.forward = partial(_without_autocast, layer)
-
-
-def _without_autocast(layer: nn.RNNBase, *args: Any, **kwargs: Any) -> Any:
-    dtype = next(layer.parameters()).dtype
-    args, kwargs = tree_map_only(
-        Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
-    )
-    with torch.autocast("cuda", enabled=False):
-        return type(layer).forward(layer, *args, **kwargs)

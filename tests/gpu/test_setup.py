@@ -2,14 +2,12 @@
 
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fl_lightning
 from fl_lightning.engines.placement import local_workers, this_machine
-from fl_lightning.engines.ray_actors import RayEngine
 from fl_lightning.engines.worker import Worker
 from fl_lightning.models.devices import gpu_problem, gpus_are_sound
 from tests.gpu.jobs import CUDA, TINY
@@ -80,15 +78,6 @@ def test_a_job_on_the_cpu_opens_no_context(simulated):
     small_run(OWN | {"engine.device": "cpu", "model.name": things.mlp})
     assert gpus_are_sound()
     assert not simulated.has_context
-
-
-def test_an_instance_on_the_gpu_reaches_ray_from_the_cpu(gpu, monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("ray"), "put", lambda job: job)
-    model = torch.nn.Linear(8, 3).cuda()
-    job = small_job(OWN | {"model.name": model})
-    sent = RayEngine._shared_job(SimpleNamespace(job=job, _on_cluster=False))
-    assert torch.equal(sent.config.objects["model"].weight, model.weight.cpu())
-    assert model.weight.is_cuda
 
 
 @pytest.mark.parametrize("model", [things.mlp, things.Lit, things.OldLit])
