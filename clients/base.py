@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload
 from fl_lightning.data.batches import Shard
+from fl_lightning.errors import DIVERGED
 from fl_lightning.link.store import Store
 from fl_lightning.models.tensors import all_finite
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.method_settings import MethodSettings
 
 S = TypeVar("S", bound=MethodSettings)
-DIVERGED = "training diverged to NaN or infinity; try a smaller train.lr"
 
 
 class Client(ABC, Generic[S]):

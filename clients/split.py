@@ -17,6 +17,7 @@ from fl_lightning.codecs.payload import Payload, decode_count, encode_plain
 from fl_lightning.codecs.quantizers import at_width
 from fl_lightning.data.batches import Batches, Shard
 from fl_lightning.data.items import arguments_of, labels_of
+from fl_lightning.errors import DIVERGED
 from fl_lightning.link.meter import coding
 from fl_lightning.link.store import Store
 from fl_lightning.models.custom import in_training
@@ -34,7 +35,7 @@ from fl_lightning.wire.activations import CutFormat, SentBatch, select
 from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
 
-from .base import DIVERGED, Client, require_finite
+from .base import Client, require_finite
 
 
 class Front(LightningModule):

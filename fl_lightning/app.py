@@ -9,4 +9,4 @@ from fl_lightning.flower.deployment.server import serve
 server = ServerApp()
 server.main()(serve)
 
-client = client_app(node_for)
+client = client_app(node_for, is_private=True)

@@ -1,5 +1,7 @@
 """The two ways a job can go wrong."""
 
+DIVERGED = "training diverged to NaN or infinity; try a smaller train.lr"
+
 
 class InputError(ValueError):
     """A setting, file or folder cannot be used. Nothing was trained. The command exits with 2."""

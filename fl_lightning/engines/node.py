@@ -1,16 +1,19 @@
 """One client, and the Flower ClientApp through which every runtime reaches it."""
 
+import errno
+import logging
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from fl_lightning.data.batches import Shard
-from fl_lightning.errors import InputError
+from fl_lightning.errors import DIVERGED, InputError
 from fl_lightning.link.meter import coding_time
 from fl_lightning.link.store import Store
 from fl_lightning.wire.flower_private import ErrorCode
@@ -19,6 +22,26 @@ from fl_lightning.wire.roster import introduction
 
 if TYPE_CHECKING:
     from clients.base import Client
+
+log = logging.getLogger(__name__)
+
+
+class ShareableError(InputError):
+    """A node's error whose text says nothing of its data, so that the server may be told."""
+
+
+def short_cause(error: BaseException) -> str:
+    """Say what kind of thing went wrong, in words that can hold no cell, path or line of code."""
+    if isinstance(error, ShareableError):
+        return str(error)
+    if isinstance(error, FloatingPointError):
+        return DIVERGED
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "its disk is full"
+    if isinstance(error, InputError):
+        return "its data or its model does not suit the job; its own log says why"
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ in ("builtins", "torch"))
+    return f"{kind.__name__}; its own log has the rest"
 
 
 @dataclass
@@ -30,9 +53,13 @@ class Node:
     state: Store
 
 
-def client_app(node_for: Callable[[Message, Context], AbstractContextManager[Node]]) -> ClientApp:
-    """`node_for` lends the client that a message is for."""
-    app = ClientApp(mods=[_replying_with_errors])
+def client_app(
+    node_for: Callable[[Message, Context], AbstractContextManager[Node]],
+    *,
+    is_private: bool = False,
+) -> ClientApp:
+    """`node_for` lends the client that a message is for. If it `is_private`, so are its errors."""
+    app = ClientApp(mods=[partial(_replying_with_errors, is_private=is_private)])
 
     @app.query()
     def introduce(message: Message, context: Context) -> Message:
@@ -50,13 +77,20 @@ def client_app(node_for: Callable[[Message, Context], AbstractContextManager[Nod
 
 
 def _replying_with_errors(
-    message: Message, context: Context, answer: Callable[[Message, Context], Message]
+    message: Message,
+    context: Context,
+    answer: Callable[[Message, Context], Message],
+    *,
+    is_private: bool,
 ) -> Message:
     """Put the cause on the first line, which is all that a command prints."""
     try:
         return answer(message, context)
-    except InputError as error:
-        reason = str(error)
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}\n{traceback.format_exc()}"
+        reason = str(error)
+        if not isinstance(error, InputError):
+            reason = f"{type(error).__name__}: {error}\n{traceback.format_exc()}"
+        if is_private:
+            log.error("%s", reason)
+            reason = short_cause(error)
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)

@@ -11,8 +11,7 @@ from flwr.app import Context, Message, MessageType, RecordDict
 
 from fl_lightning.data.batches import Normalise, Shard
 from fl_lightning.data.examples import Examples
-from fl_lightning.engines.node import Node
-from fl_lightning.errors import InputError
+from fl_lightning.engines.node import Node, ShareableError
 from fl_lightning.flower.deployment.job_description import RESTARTED, JobDescription
 from fl_lightning.flower.deployment.own_data import own_examples
 from fl_lightning.flower.deployment.run_config import read_job
@@ -41,7 +40,7 @@ def node_for(message: Message, context: Context) -> Iterator[Node]:
     elif _STATE in context.state:
         state = Store.loaded(from_record(RecordDict({RECORD: context.state[_STATE]})))
     else:
-        raise InputError(RESTARTED)
+        raise ShareableError(RESTARTED)
     own = _own_settings(context.node_config)
     overrides = tuple((_OVERRIDES[key], value) for key, value in own.items() if key in _OVERRIDES)
     site = _site(context.run_id, tuple(context.run_config.items()), overrides)
@@ -62,10 +61,12 @@ def _own_settings(node_config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _client_number(own: Mapping[str, Any], clients: int) -> int:
     if str(nodes := own.get("num-partitions", clients)) != str(clients):
-        raise InputError(f"there are {nodes} nodes (num-partitions), but data.clients = {clients}")
+        raise ShareableError(
+            f"there are {nodes} nodes (num-partitions), but data.clients = {clients}"
+        )
     number = str(own.get("partition-id"))
     if not (number.isdecimal() and int(number) < clients):
-        raise InputError(
+        raise ShareableError(
             f"its --node-config needs a partition-id from 0 to {clients - 1}, as data.clients = "
             f"{clients}, but has {own.get('partition-id', 'none')}"
         )
@@ -95,11 +96,13 @@ class _Site:
         else:
             federation = federation_for(config)
             if federation.task != task:
-                raise InputError(f"its copy of {config.data.name} differs from the server's")
+                raise ShareableError(f"its copy of {config.data.name} differs from the server's")
             self._share = federation.share
         model = build_model(config, task)
         if model_fingerprint(model) != job_description.model_fingerprint:
-            raise InputError("its model differs from the server's, in shape or in frozen values")
+            raise ShareableError(
+                "its model differs from the server's, in shape or in frozen values"
+            )
         place(model, device, config.model)
         self._client = import_object(config.row.client)(config, model, device)
         self._normalise = Normalise(task, device, row_major=config.model.is_own)

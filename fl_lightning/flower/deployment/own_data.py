@@ -9,6 +9,7 @@ from fl_lightning.data.custom import read_own
 from fl_lightning.data.examples import Examples
 from fl_lightning.data.images import FULL_WINDOW
 from fl_lightning.data.sources import read_dataset
+from fl_lightning.engines.node import ShareableError
 from fl_lightning.errors import InputError
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.tasks import TaskSettings
@@ -43,7 +44,9 @@ def own_examples(config: Config, task: TaskSpec, number: int) -> Examples:
             height, width, channels = examples.inputs.shape[1:]  # type: ignore[union-attr]
             shape = (channels, height, width)
         if shape != task.input_shape:
-            raise InputError(f"its examples have shape {shape}, the server's {task.input_shape}")
+            raise ShareableError(
+                f"its examples have shape {shape}, the server's {task.input_shape}"
+            )
         if task.target_mean:
             examples = replace(examples, labels=standardised(examples.labels, task))
     if task.name not in ("classification", "multilabel"):

@@ -38,6 +38,6 @@ def _source(run_config: Mapping[str, Any], app: Path | None) -> str:
     Flower tells an app where its bundle is only by putting it on the import path.
     """
     name = str(run_config.get("config") or DEFAULT_CONFIG)
-    bundles = (Path(entry) for entry in sys.path if Path(entry, ".info", "CONTENT").is_file())
+    bundles = (Path(entry) for entry in sys.path if Path(entry, "pyproject.toml").is_file())
     files = (folder / name for folder in ([app] if app else bundles))
     return str(next((file for file in files if os.path.isfile(file)), name))  # noqa: PTH113

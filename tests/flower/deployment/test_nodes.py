@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -201,12 +202,29 @@ def test_each_node_may_have_its_own_files_with_only_some_classes():
     ("side", "labels", "message"),
     [(5, [0, 1], r"shape \(1, 5, 5\), the server's \(1, 6, 6\)"), (6, [0, 7], r"lacks: \['7'\]")],
 )
-def test_a_nodes_data_that_does_not_suit_the_servers_is_named(side, labels, message):
+def test_a_nodes_data_that_does_not_suit_the_servers_is_named(side, labels, message, caplog):
     np.savez("server", x_test=np.zeros((4, 6, 6), "u1"), y_test=[0, 1, 0, 1])
     np.savez("node", x_train=np.zeros((2, side, side), "u1"), y_train=labels)
     job = {"data.name": "npz", "data.root": "server.npz", "data.train_size": 4, "data.test_size": 4}
-    with pytest.raises(fl_lightning.InputError, match=message):
+    with pytest.raises(fl_lightning.InputError, match="cannot take part: its") as told:
         Nodes(job, [{"partition-id": 0, "data-root": "node.npz"}]).serve()
+    assert re.search(message, caplog.text)
+    assert "'7'" not in str(told.value)
+
+
+def test_a_nodes_traceback_stays_in_its_own_log(caplog):
+    Path("own.py").write_text(
+        "from pathlib import Path\nfrom torch import nn\n"
+        "class Net(nn.Linear):\n"
+        "    def __init__(self): super().__init__(64, 10)\n"
+        "    def forward(self, x):\n"
+        "        if Path('run/summary.json').exists(): raise KeyError('PLANTED')\n"
+        "        return super().forward(x.flatten(1))\n"
+    )
+    with pytest.raises(fl_lightning.RunError, match="client 0 failed: KeyError; its own log"):
+        Nodes({"model.name": "own.py:Net"}).serve()
+    assert "PLANTED" in caplog.text
+    assert "PLANTED" not in Path("run/summary.json").read_text()
 
 
 def test_set_takes_lists_and_paths_with_spaces():
