@@ -7,10 +7,11 @@ from typing import Generic, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from fl_lightning.codecs.payload import Payload
+from fl_lightning.codecs.payload import Payload, read_plain
 from fl_lightning.data.batches import Shard
 from fl_lightning.errors import DIVERGED
 from fl_lightning.link.store import Store
+from fl_lightning.models.personal import FIRST_VALUES, LOCAL, shared_and_local
 from fl_lightning.models.tensors import all_finite
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.method_settings import MethodSettings
@@ -35,7 +36,18 @@ class Client(ABC, Generic[S]):
     def serve(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:
         """Call `respond`. Training keeps a client's optimizer in its store, whatever the method."""
         self.memory = state
+        if self.config.model.local and self.config.model.weights:
+            payload = self._take_first_values(payload)
         return self.respond(payload, round_, shard, state)
+
+    def _take_first_values(self, payload: Payload) -> Payload:
+        """Keep the local tensors that a new client is sent, and return the rest of the payload."""
+        rest = {name: data for name, data in payload.items() if not name.startswith(FIRST_VALUES)}
+        if len(rest) < len(payload) and self.memory.held(LOCAL) is None:
+            first = {n.removeprefix(FIRST_VALUES): payload[n] for n in payload if n not in rest}
+            _, local = shared_and_local(self.model, self.config.model)
+            self.memory.put(LOCAL, read_plain(first, local))
+        return rest
 
     @abstractmethod
     def respond(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:

@@ -17,9 +17,9 @@ from .whole_model import LocalTraining
 class CustomClient(Client[MethodSettings]):
     """The client half of a `Method`. Define `respond`, and call `train` from it.
 
-    `tensors` holds the model's parameters and buffers by name, less the frozen ones. They are on
-    the CPU, like the tensors of `read_plain` and of a client's state, even if a GPU does the
-    training.
+    `tensors` holds the model's parameters and buffers by name, less the frozen and local ones.
+    They are on the CPU, like the tensors of `read_plain` and of a client's state, even if a GPU
+    does the training.
 
     Example:
         class Client(fl_lightning.Client):

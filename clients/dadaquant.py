@@ -9,7 +9,6 @@ from fl_lightning.data.lazy import datamodule_in
 from fl_lightning.link.client import Received
 from fl_lightning.link.store import Store
 from fl_lightning.models.lightning_module import testing
-from fl_lightning.models.tensors import assign
 from fl_lightning.settings.whole_model import DAdaQuantSettings
 from fl_lightning.tasks.base import build_task
 
@@ -22,7 +21,7 @@ class DAdaQuantClient(FedAvgClient[DAdaQuantSettings]):
         self, received: Received, payload: Payload, round_: int, shard: Shard, state: Store
     ) -> Payload:
         coder = self.link.format.uplink.with_settings(bits=decode_count(part(payload, "bits")))
-        assign(self.tensors, received.weights)
+        self.load(received.weights)
         reply = {"received_loss": encode_number(self._loss(shard))}
         reply |= self.train(received.weights, round_, shard)
         return reply | self.link.reply(received, self.tensors, state, coder)

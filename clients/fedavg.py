@@ -29,7 +29,7 @@ class FedAvgClient(WholeModelClient[S]):
 
     def spec(self) -> ModelSpec:
         """Describe what travels."""
-        return spec_of(self.model)
+        return spec_of(self.model).only(self.tensors)
 
     def with_extras(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Add the first values of whatever travels beside the model."""
@@ -45,7 +45,7 @@ class FedAvgClient(WholeModelClient[S]):
 
         def first() -> Mapping[str, Tensor]:
             tensors = tensors_of(build_model(self.config, shard.task))
-            return self.with_extras({name: tensor.detach() for name, tensor in tensors.items()})
+            return self.with_extras({name: tensors[name].detach() for name in self.tensors})
 
         serial = serial_of(self.config, round_, shard.client)
         return self.link.receive(payload, serial, state, self.with_extras(self.tensors), first)

@@ -37,7 +37,9 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         super().__init__(config, model, device)
         self.storage = STORAGE[self.settings.virtual_dtype]
-        self.quantized = bit_trained(model, self.settings.quantize)
+        self.quantized = [
+            name for name in bit_trained(model, self.settings.quantize) if name in self.tensors
+        ]
         self.plain = [name for name in self.tensors if name not in self.quantized]
         self._last: tuple[tuple[Payload, range], _Decoded] | None = None
 

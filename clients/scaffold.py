@@ -29,6 +29,8 @@ class DriftCorrection(StepHook):
 
     def before_step(self, parameters: Parameters) -> None:
         for name, parameter in parameters.items():
+            if name not in self._corrections:  # it is local
+                continue
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             self._sums[name] += gradient
             self._steps[name] += 1
@@ -43,13 +45,16 @@ class ScaffoldClient(FedAvgClient[MethodSettings]):
         return with_controls(super().spec())
 
     def with_extras(self, tensors: Mapping[str, Tensor]) -> Tensors:
-        controls = {CONTROL + n: torch.zeros(tensors[n].shape) for n in trained_names(self.model)}
+        controls = {CONTROL + n: torch.zeros(tensors[n].shape) for n in self._trained()}
         return {**tensors, **controls}
+
+    def _trained(self) -> list[str]:
+        return [name for name in trained_names(self.model) if name in self.tensors]
 
     def answer(
         self, received: Received, payload: Payload, round_: int, shard: Shard, state: Store
     ) -> Payload:
-        sent, names, own = received.weights, trained_names(self.model), state.get("control") or {}
+        sent, names, own = received.weights, self._trained(), state.get("control") or {}
         corrections = {name: sent[CONTROL + name] - own.get(name, 0) for name in names}
         hook = DriftCorrection({name: each.to(self.device) for name, each in corrections.items()})
         reply = self.train({name: sent[name] for name in self.tensors}, round_, shard, hooks=[hook])

@@ -15,8 +15,9 @@ from fl_lightning.models.custom import in_training, lightning_package
 from fl_lightning.models.lightning_module import fitted
 from fl_lightning.models.lightning_setup import fabric_on
 from fl_lightning.models.optimizer import build_optimizer
+from fl_lightning.models.personal import LOCAL, shared_and_local
 from fl_lightning.models.snapshot import Changes, Snapshot
-from fl_lightning.models.tensors import assign, checksums, frozen_parameters, tensors_of
+from fl_lightning.models.tensors import assign, checksums, copy_of, frozen_parameters
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.base import build_task
 
@@ -31,12 +32,14 @@ OPTIMIZER = "optimizer"
 class LocalTraining:
     """Trains one model for client after client.
 
-    `tensors` are the model's own parameters and buffers by name, less the frozen ones.
+    `tensors` are the model's own parameters and buffers by name, less the frozen ones and the
+    `local` ones, which each client has in its store.
     """
 
     def __init__(self, config: Config, model: nn.Module, device: torch.device) -> None:
         self.config, self.model, self.device = config, model, device
-        self.tensors = tensors_of(model)
+        self.tensors, self.local = shared_and_local(model, config.model)
+        self._first_local = copy_of(self.local)
         self.memory = Store()
         self._frozen = frozen_parameters(model)
         self._frozen_marks = self._marks()
@@ -51,7 +54,7 @@ class LocalTraining:
         hooks: Sequence[StepHook] = (),
     ) -> Payload:
         """Train `tensors`, starting from `weights`. Return the count and loss that open a reply."""
-        assign(self.tensors, weights)
+        self.load(weights)
         settings, examples = self.config.train, shard.examples
         batches = Batches(shard, round_, examples_an_epoch(examples.inputs, settings.batch_size))
         hooks = [*hooks_for(settings, self.model), *hooks]
@@ -66,7 +69,15 @@ class LocalTraining:
                     f"{name} was frozen, and so is never sent, but it has changed; leave its "
                     "requires_grad on in __init__, and freeze it in on_train_epoch_start"
                 )
-        return self.opening(total, count, shard)
+        reply = self.opening(total, count, shard)
+        if self.local:
+            self.memory.put(LOCAL, copy_of(self.local))
+        return reply
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Put these weights into the model, and the client's own local tensors."""
+        assign(self.tensors, weights)
+        assign(self.local, self.memory.get(LOCAL) or self._first_local)
 
     def _marks(self) -> dict[str, int]:
         """Return numbers that change with the frozen values. Only a user's code writes `.data`."""
@@ -132,7 +143,7 @@ class LocalTraining:
     def opening(self, total_loss: Tensor | float, count: int, shard: Shard) -> Payload:
         """Check the trained `tensors`, and return the count and the mean loss that open a reply."""
         loss = torch.as_tensor(total_loss, device=self.device) / max(1, count)
-        require_finite([loss, *self.tensors.values()])
+        require_finite([loss, *self.tensors.values(), *self.local.values()])
         # A module's step may return no loss.
         told = {"loss": encode_number(float(loss))} if count else {"no-loss": b""}
         return {"examples": encode_count(len(shard))} | told

@@ -16,7 +16,8 @@ from torch import nn
 from fl_lightning.codecs.payload import Payload, WireError, plain_size
 from fl_lightning.errors import RunError
 from fl_lightning.link.meter import Traffic
-from fl_lightning.models.tensors import Tensors, copy_of, layer_weights, share_equal, tensors_of
+from fl_lightning.models.personal import shared_and_local
+from fl_lightning.models.tensors import Tensors, copy_of, layer_weights, share_equal
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.method_settings import MethodSettings
@@ -39,7 +40,7 @@ def reading(client: int) -> Iterator[None]:
 
 
 class FederatedStrategy(Strategy, Generic[S]):
-    """A Flower strategy that owns the global model, as `weights`.
+    """A Flower strategy that owns the global model, as `weights`, less any local tensors.
 
     A method defines `downlink` and `aggregate`. One whose round has many exchanges also overrides
     `run_round`. Strategies never count bytes: the meter does.
@@ -64,8 +65,11 @@ class FederatedStrategy(Strategy, Generic[S]):
     def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         self.config, self.task, self.roster = config, task, roster
         self.settings = cast(S, config.method)
-        self.weights = copy_of(tensors_of(model))
-        self._layer_weights, self._model_bytes = layer_weights(model), plain_size(self.weights)
+        self.weights = copy_of(shared_and_local(model, config.model)[0])
+        self.extra_parts: Mapping[int, Payload] = {}
+        """What the round loop has for some clients, to go with whatever the method sends them."""
+        self._layer_weights = [name for name in layer_weights(model) if name in self.weights]
+        self._model_bytes = plain_size(self.weights)
 
     @abstractmethod
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
@@ -118,6 +122,8 @@ class FederatedStrategy(Strategy, Generic[S]):
         self.weights = dict(state["weights"])
 
     def _requests(self, round_: int, payloads: Mapping[int, Payload]) -> list[Message]:
+        extended = {k: payloads[k] | self.extra_parts[k] for k in self.extra_parts if k in payloads}
+        payloads = {**payloads, **extended}
         return requests({self.roster.node_ids[k]: payloads[k] for k in sorted(payloads)}, round_)
 
     def _opened(self, replies: Iterable[Message]) -> Replies:

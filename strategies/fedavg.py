@@ -63,7 +63,7 @@ class FedAvg(DifferenceStrategy[S]):
 
     def spec_of(self, model: nn.Module) -> ModelSpec:
         """Describe what travels."""
-        return spec_of(model)
+        return spec_of(model).only(self.weights)
 
     def first_version(self) -> Tensors:
         return self.weights

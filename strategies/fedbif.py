@@ -36,7 +36,9 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
         super().__init__(config, task, model, roster)
         # The clients choose by the model that they build, which lacks model.weights.
         built = build_model(config, task) if config.model.weights else model
-        self.quantized = bit_trained(built, self.settings.quantize)
+        self.quantized = [
+            name for name in bit_trained(built, self.settings.quantize) if name in self.weights
+        ]
         if not self.quantized:
             log.warning("FedBiF has no weight to quantize here; try method.quantize=all")
         self.plain = [name for name in self.weights if name not in self.quantized]

@@ -150,6 +150,9 @@ def export(
     best: Annotated[
         bool, typer.Option("--best", help="Take the round with the best validation score.")
     ] = False,
+    client: Annotated[
+        int | None, typer.Option(metavar="K", help="With model.local: whose model to write.")
+    ] = None,
 ) -> None:
     """Write a finished run's model in the form that its own library loads.
 
@@ -165,7 +168,7 @@ def export(
 
     from fl_lightning.training.export import export_model
 
-    loading = export_model(folder, out, parse_overrides(words or []), weights)
+    loading = export_model(folder, out, parse_overrides(words or []), weights, client)
     say(f"wrote {out}; load it with\n{loading}")
 
 

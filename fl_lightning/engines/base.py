@@ -13,8 +13,10 @@ import torch
 from flwr.app import Message
 
 from fl_lightning.codecs.payload import write_plain
+from fl_lightning.codecs.trees import load_tree
 from fl_lightning.engines.batching import Batching
 from fl_lightning.engines.worker import Job
+from fl_lightning.models.personal import LOCAL
 from fl_lightning.models.tensors import Tensors
 from fl_lightning.tasks.base import Outcomes
 from fl_lightning.tasks.spec import TaskSpec
@@ -148,14 +150,20 @@ class Engine(BaseGrid):
         return itertools.takewhile(len, (list(itertools.islice(waiting, n)) for n in lengths))
 
     def evaluate(
-        self, weights: Tensors, split: str = "test", metrics: Collection[str] = ()
+        self,
+        weights: Tensors,
+        split: str = "test",
+        metrics: Collection[str] = (),
+        rows: np.ndarray | None = None,
     ) -> tuple[float, Outcomes]:
         """Return a model's total loss and its outcomes, neither of which depends on the workers."""
         task, count = self.job.federation.task, len(self.job.federation.held_out[split])
         size, config = test_batch_size(task), self.job.config
         if config.model.is_external:  # only what fits in training is known to fit
             size = min(size, config.train.batch_size)
-        batches = [slice(start, start + size) for start in range(0, count, size)]
+        batches: list[Any] = [slice(start, start + size) for start in range(0, count, size)]
+        if rows is not None:
+            batches = [rows[batch] for batch in batches if batch.start < len(rows)]
         each, payload = -(-len(batches) // self.workers), write_plain(weights)
         calls = [
             self._call(worker, "evaluate", payload, split, batches[start : start + each], metrics)
@@ -184,6 +192,15 @@ class Engine(BaseGrid):
         """Yield the clients' state one slot at a time, since all of it may not fit in memory."""
         for client, slot in sorted(itertools.chain(*self._call_all("slots"))):
             yield client, slot, self._call(self._worker_of[client], "dump", client, slot)()
+
+    def local_tensors(self) -> dict[int, Tensors]:
+        """Return those of each client that has trained. No message carries them."""
+        slots = itertools.chain(*self._call_all("slots"))
+        return {
+            client: load_tree(self._call(self._worker_of[client], "dump", client, slot)())
+            for client, slot in slots
+            if slot == LOCAL
+        }
 
     def restore(self, snapshot: Snapshot) -> None:
         """Replace the clients' state. The snapshot may come from any engine."""

@@ -66,6 +66,8 @@ def _job_obstacle(config: Config, federation: Federation) -> str | None:
         return "a Hugging Face model cannot be batched"
     if isinstance(federation.train.inputs, LazyDataset):
         return "the examples of a Dataset are read one at a time"
+    if config.model.local:
+        return "model.local has no batched form"
     if config.train.proximal:
         return "train.proximal has no batched form"
     return None

@@ -114,14 +114,15 @@ class Worker:
 
     @torch.no_grad()
     def evaluate(
-        self, weights: Payload, split: str, batches: Sequence[slice], metrics: Collection[str]
+        self, weights: Payload, split: str, batches: Sequence[Any], metrics: Collection[str]
     ) -> tuple[list[float], dict[str, np.ndarray]]:
-        """Return each batch's total loss, and each example's outcomes."""
+        """Return each batch's total loss and each example's outcomes, given the batches' rows."""
         task, totals, outcomes = build_task(self._job.federation.task), [], []
         self._load(weights)
         with testing(self._model, self._job.config, self._device, self._datamodule) as prepare:
             for rows in batches:
-                draw = Draw(self._job.config.seed, split, step=rows.start)
+                first = rows.start if isinstance(rows, slice) else int(rows[0])
+                draw = Draw(self._job.config.seed, split, step=first)
                 with draw.as_default(self._device):  # a user's model may draw even now
                     batch = as_batch(self._held_out[split][rows], self._normalise, draw)
                     scores, targets = predict(self._model, prepare(batch), task)

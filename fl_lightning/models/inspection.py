@@ -12,7 +12,9 @@ from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import BATCH_HOOKS, overrides
 from fl_lightning.data.lazy import LazyDataset, datamodule_in
 from fl_lightning.errors import InputError
+from fl_lightning.models.build import meta_model
 from fl_lightning.models.custom import lightning_package
+from fl_lightning.models.personal import shared_and_local
 from fl_lightning.models.probing import Trial, describe_inputs, final_layer, require_suitable
 from fl_lightning.models.scoring import plan_scoring
 from fl_lightning.models.snapshot import Snapshot
@@ -67,6 +69,8 @@ def check_model(config: Config, federation: Federation, *, is_new: bool = True) 
     """Raise an InputError unless the model suits the job. Only a new run's is tried in training."""
     if size := _loaders_batch_size(config, federation):
         raise InputError(f"the data's loader has batches of {size}; give that as train.batch_size")
+    if config.model.local:
+        shared_and_local(meta_model(config, federation.task), config.model)
     if not config.model.is_external:
         _require_no_batch_hooks(datamodule_in(federation.train.inputs))
         plan_scoring(config, federation)

@@ -52,6 +52,7 @@ FORMER_VALUES: dict[str, Any] = {
     "model.dtype": "checkpoint",
     "model.init": "auto",
     "model.keep_labels": False,
+    "model.local": [],
     "model.lora": 0,
     "model.revision": "",
     "model.trust_remote_code": False,
@@ -205,7 +206,7 @@ def _has_possible_saving(run: Path, summary: Mapping[str, Any]) -> bool:
     name = config["model"]["name"]
     if "activation_reductions" in summary or name == "huggingface" or is_reference(name):
         return True
-    if not (tensors and summary["uplink_bytes"]):
+    if config["model"].get("local") or not (tensors and summary["uplink_bytes"]):
         return True
     model = 4 * sum(math.prod(tensor["shape"]) for tensor in tensors.values())
     with suppress(ArithmeticError, KeyError, TypeError):

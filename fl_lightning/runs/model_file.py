@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fl_lightning.errors import InputError
+from fl_lightning.link.store import Lazy
 from fl_lightning.models.build import build_model
+from fl_lightning.models.personal import is_personal, shared_and_local
 from fl_lightning.models.tensors import Tensors, all_finite, assign, copy_of, tensors_of
 from fl_lightning.runs.folder import RunFolder, first_weights
 from fl_lightning.runs.layout import RUN_FORMAT, damage_error
@@ -29,16 +31,20 @@ def encode_models(
 ) -> Iterator[tuple[str, bytes]]:
     """Yield each file's name and content. Its metadata says how inputs are normalised.
 
-    The frozen base of a peft model is left out.
+    The frozen base of a peft model is left out. Local tensors are there only as the clients' own.
     """
     model = build_model(config, task)
+    shared, local = shared_and_local(model, config.model)
+    left_out = set(map(id, local.values()))
     has_adapters = any("peft_config" in vars(layer) for layer in model.modules())
     # One entry, since safetensors writes several in a random order and runs are compared by hash.
     metadata = {"fl-lightning": json.dumps({"format": RUN_FORMAT, **task.to_dict()})}
     for name, weights in files.items():
-        assign(tensors_of(model), weights)
-        state = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
-        state = tensors_of(model) if has_adapters else state
+        personal = {key: weights[key] for key in weights if is_personal(key)}
+        assign(shared, Lazy(shared, weights.__getitem__))
+        state = tensors_of(model) if has_adapters else model.state_dict(keep_vars=True)
+        state = {k: v for k, v in state.items() if isinstance(v, Tensor) and id(v) not in left_out}
+        state |= personal
         yield name, safetensors.torch.save(copy_of(state), metadata)
 
 
@@ -83,6 +89,8 @@ def _load(model: nn.Module, saved: Iterable[tuple[str, Tensor]]) -> None:
     trained = {id(tensor): name for name, tensor in tensors_of(model).items()}
     missing = dict(trained)
     for name, value in saved:
+        if is_personal(name):
+            raise InputError("it has a model for each client; take one out with export --client")
         if name not in state:
             raise InputError(f"the model has no tensor {name}")
         own = state[name]

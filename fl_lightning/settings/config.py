@@ -124,10 +124,12 @@ class Config(Section):
                     f"[{table}] works on the mean of the clients' updates, which {name} does not "
                     "take; give method.name=fedavg",
                 )
-        if self.train.proximal and self.method.splits_model:
-            raise ConflictError(
-                "train.proximal", f"needs clients that hold the whole model, not {name}"
-            )
+        for key, value in {
+            "train.proximal": self.train.proximal,
+            "model.local": self.model.local,
+        }.items():
+            if value and self.method.splits_model:
+                raise ConflictError(key, f"needs clients that hold the whole model, not {name}")
 
     def _resolved_network(self) -> NetworkSettings:
         network, given = self.network, self.network.model_fields_set

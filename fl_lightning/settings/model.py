@@ -45,6 +45,9 @@ class ModelSettings(Section):
     it counts the layers, and `auto` gives the client half of those that have parameters."""
     weights: str = ""
     """A safetensors file, or the folder of a finished run, that holds the first model."""
+    local: Annotated[tuple[str, ...], COMMA_LIST] = ()
+    """Tensors that stay with each client: names of layers or tensors, which may have `*`, or
+    `batchnorm` for all BatchNorm layers. Each client is tested with its own."""
     checkpoint: str = ""
     """`huggingface` only: a model's name on the Hugging Face Hub, or its folder."""
     revision: str = ""

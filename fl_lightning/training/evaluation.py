@@ -17,6 +17,7 @@ from fl_lightning.models.build import build_model, place
 from fl_lightning.models.devices import own_device, torch_settings_restored
 from fl_lightning.models.lightning_module import testing
 from fl_lightning.models.lipschitz import lipschitz_constant
+from fl_lightning.models.personal import model_of
 from fl_lightning.models.probing import federation_for
 from fl_lightning.models.tensors import assign, tensors_of
 from fl_lightning.runs.checkpoint_files import CheckpointFile
@@ -49,19 +50,19 @@ def _measure(
     folder.require_same_data(federation.fingerprint())
     training = Training(LocalEngine(Job(config, federation)), is_new=False)
     folder.require_same_model(training.model_fingerprint)
-    models = read_models(folder, training.strategy.models())
+    models = read_models(folder, training.models())
     scores = training.tester.test(models)
     _require_recorded_scores(folder, record, training, scores)
 
     model, device = build_model(config, federation.task), own_device(config.engine)
-    assign(tensors_of(model), models[""])
+    assign(tensors_of(model), model_of(0, models[""]))
     place(model, device, config.model)
     torch.set_num_threads(threads or usable_cpus())  # the rest need not match the run to the bit
     test = federation.held_out["test"].to(device)
     normalise = Normalise(federation.task, device, row_major=config.model.is_own)
     is_classifier = federation.task.has_classes and training.tester.scoring.metrics
     lipschitz = None
-    if is_classifier:
+    if is_classifier and not config.model.local:
         with testing(model, config, device, datamodule_in(test.inputs)) as prepare:
             size = config.train.batch_size
             lipschitz = lipschitz_constant(model, test, normalise, federation.task, size, prepare)
@@ -105,5 +106,5 @@ def final_training(folder: RunFolder, config: Config, checkpoint: CheckpointFile
             f"the data under data.root has changed since {checkpoint.path} was written"
         )
     training = Training(LocalEngine(Job(config, federation)), is_new=False)
-    load_checkpoint(checkpoint.path, training, with_clients=False)
+    load_checkpoint(checkpoint.path, training, with_clients=bool(config.model.local))
     return training

@@ -19,7 +19,8 @@ from fl_lightning.errors import InputError
 from fl_lightning.models.build import build_model
 from fl_lightning.models.huggingface import AUTO_CLASSES, task_type
 from fl_lightning.models.inspection import model_fingerprint
-from fl_lightning.models.tensors import assign, copy_of, tensors_of
+from fl_lightning.models.personal import personal_name, shared_and_local
+from fl_lightning.models.tensors import assign, copy_of
 from fl_lightning.plugins.references import is_reference
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import MODEL
@@ -35,16 +36,27 @@ _BASE_CONFIG = "base_config"
 
 
 def export_model(
-    folder: RunFolder, out: Path, overrides: Mapping[str, Any], weights: str = MODEL
+    folder: RunFolder,
+    out: Path,
+    overrides: Mapping[str, Any],
+    weights: str = MODEL,
+    client: int | None = None,
 ) -> str:
     """Write into `out`, which appears whole or not at all. Return the code that loads it."""
     summary = folder.result().summary
     config, task = _model_config(summary["config"], overrides), TaskSpec.from_dict(summary["task"])
     config.model.require_installed()
+    if config.model.local and client not in range(config.data.clients):
+        last = config.data.clients - 1
+        raise InputError(f"each client has a model of its own; give --client, from 0 to {last}")
+    if client is not None and not config.model.local:
+        raise InputError("--client: the run has no model.local, so all clients have one model")
     folder.checked_model(weights)
     model = build_model(config, task)
     folder.require_same_model(model_fingerprint(model))
-    assign(tensors_of(model), read_model(folder, weights, tensors_of(model)))
+    shared, local = shared_and_local(model, config.model)
+    own = shared | {personal_name(client or 0, name): tensor for name, tensor in local.items()}
+    assign(own, read_model(folder, weights, own))
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent) as scratch:

@@ -1,9 +1,11 @@
 """One round after another: exchange, test, and a row of metrics."""
 
 import time
+from collections import ChainMap
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from fl_lightning.codecs.payload import Payload, write_plain
 from fl_lightning.data.federation import Federation
 from fl_lightning.engines.base import Engine
 from fl_lightning.errors import InputError
@@ -11,6 +13,7 @@ from fl_lightning.link.meter import DIRECTIONS, Traffic, coding_time
 from fl_lightning.link.store import Scratch, Stored, join_state, split_state
 from fl_lightning.models.build import build_model
 from fl_lightning.models.inspection import model_fingerprint
+from fl_lightning.models.personal import FIRST_VALUES, personal_name, shared_and_local
 from fl_lightning.models.tensors import Tensors, copy_of
 from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.plugins.loading import import_object
@@ -85,6 +88,7 @@ class Training:
         strategy = import_object(self.config.row.strategy)
         self.strategy: FederatedStrategy = strategy(self.config, self.task, model, self.roster)
         self.strategy.spill_to(engine.job.scratch)
+        self._first_local = copy_of(shared_and_local(model, self.config.model)[1])
         self.devices = engine.devices()
         self.data_fingerprint = engine.job.federation.fingerprint()
         self.rows: list[Row] = []
@@ -115,9 +119,23 @@ class Training:
         """The round with the best validation score. Without a validation split there is none."""
         return self.rows[-1] if self._best.is_beaten_by(self.rows[-1]) else self._best.row
 
+    def models(self) -> dict[str, Tensors]:
+        """Return the strategy's models, with the local tensors of all clients that are here."""
+        models = self.strategy.models()
+        if not (self._first_local and self.engine.keeps_state):
+            return models
+        trained = self.engine.local_tensors()
+        local = {
+            personal_name(client, name): tensor
+            for client in range(self.config.data.clients)
+            for name, tensor in trained.get(client, self._first_local).items()
+        }
+        joined = {id(shared): cast(Tensors, ChainMap(local, shared)) for shared in models.values()}
+        return {suffix: joined[id(shared)] for suffix, shared in models.items()}
+
     def model_files(self) -> dict[str, Tensors]:
         """Return the models to save, by the names of their files."""
-        models = self.strategy.models()
+        models = self.models()
         files = {name: models[suffix] for suffix, name in file_names(models).items()}
         best = models[""] if self.best_row is self.rows[-1] else self._best.weights
         return files if best is None else files | {BEST: best}
@@ -126,11 +144,12 @@ class Training:
         round_, began = len(self.rows) + 1, time.perf_counter()
         meter = Meter(self.engine, self.roster, self.links, round_)
         values: dict[str, Any] = {"round": round_}
+        self.strategy.extra_parts = self._first_values()
         with coding_time() as stopwatch:
             values |= self.strategy.run_round(round_, meter) or {}
         meter.traffic.coding_seconds += stopwatch.seconds
         if self.config.train.tests(round_):
-            values |= self.tester.row(self.strategy.models())
+            values |= self.tester.row(self.models())
         for way in DIRECTIONS:
             values[f"{way}_bytes"] = meter.traffic.total(way)
             for group, clients in self._groups.items():
@@ -141,8 +160,16 @@ class Training:
         self.last_round_seconds = time.perf_counter() - began
         self.traffic.add_round(meter.traffic)
         if self._add_row(values):
-            self._best.weights = copy_of(self.strategy.models()[""])
+            self._best.weights = copy_of(self.models()[""])
         return self.rows[-1]
+
+    def _first_values(self) -> dict[int, Payload]:
+        """Only the server has model.weights, so a new client is sent where its local ones start."""
+        if not (self.config.model.weights and self._first_local):
+            return {}
+        parts = {FIRST_VALUES + name: data for name, data in write_plain(self._first_local).items()}
+        clients = range(self.config.data.clients)
+        return {client: parts for client in clients if not self.traffic.turns("uplink", client)}
 
     def _add_row(self, cells: Mapping[str, Any]) -> bool:
         """Return whether it is the new best round."""
@@ -153,7 +180,7 @@ class Training:
     def test_last_round(self) -> None:
         """Test the model, if the run is to end with a round that passed without a test."""
         if self.rows[-1][self.tester.score.name] is None:
-            self.rows[-1] = {**self.rows[-1], **self.tester.row(self.strategy.models())}
+            self.rows[-1] = {**self.rows[-1], **self.tester.row(self.models())}
 
     def _so_far(self, column: str) -> float:
         return (self.rows[-1][column] if self.rows else None) or 0.0
@@ -161,7 +188,8 @@ class Training:
     def state_dict(self) -> dict[str, Any]:
         """What is large lies in "stored", which is read an entry at a time."""
         best = self._best.weights and Stored(self._best.weights)
-        outline, stored = split_state({"best": best, "strategy": self.strategy.state_dict()})
+        large = {"best": best, "first_local": Stored(self._first_local)}
+        outline, stored = split_state(large | {"strategy": self.strategy.state_dict()})
         return {
             "rows": self.rows,
             "traffic": self.traffic.state_dict(),
@@ -181,6 +209,7 @@ class Training:
             self._add_row(row if self.config.train.tests(round_) else {**row, **untested})
         self.traffic.load_state_dict(state["traffic"])
         self.strategy.load_state_dict(state["strategy"])
-        is_last = self._best.row is self.rows[-1]
-        self._best.weights = copy_of(self.strategy.models()[""]) if is_last else state["best"]
+        self._first_local, self._best.weights = dict(state.get("first_local", {})), state["best"]
+        if self._best.row is self.rows[-1] and not self._first_local:
+            self._best.weights = copy_of(self.strategy.models()[""])
         self._began = time.perf_counter() - self._so_far("wall_seconds")

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from fl_lightning.engines.base import Engine
-from fl_lightning.errors import RunError
+from fl_lightning.errors import InputError, RunError
+from fl_lightning.models.personal import model_of
 from fl_lightning.models.scoring import plan_scoring
 from fl_lightning.models.tensors import Tensors
-from fl_lightning.tasks.base import build_task
+from fl_lightning.tasks.base import Outcomes, Task, build_task
 
 Figures = dict[str, float]
+Rows = Mapping[int, np.ndarray]
+"""The rows of a split that each client owns."""
 
 
 class Tester:
@@ -24,6 +29,12 @@ class Tester:
         owners = self._federation.test_owners
         clients = [] if owners is None else np.unique(owners[owners >= 0]).tolist()
         self._rows_of = {client: np.flatnonzero(owners == client) for client in clients}
+        config = engine.job.config
+        self._personal = range(config.data.clients if config.model.local else 0)
+        """The clients that have a model of their own."""
+        if self._personal and not engine.keeps_state:
+            raise InputError("model.local: the server has no client's own tensors to test with")
+        clients = clients or list(self._personal)
 
         name, validates = self.score.name, "validation" in self._federation.held_out
         self.main_columns = self.scoring.columns
@@ -40,7 +51,7 @@ class Tester:
         if not math.isfinite(values.get("loss", 0)):
             raise RunError("the global model's loss is NaN or infinite; try a smaller train.lr")
         if "validation" in self._federation.held_out:
-            (figures,) = self._figures(models[""], "validation", [])
+            figures = self._figures(models[""], "validation", {})[0]
             values |= {f"validation_{name}": value for name, value in figures.items()}
         if not math.isfinite(score := values.get(self.score.name, math.nan)):
             raise RunError(
@@ -52,9 +63,11 @@ class Tester:
     def test(self, models: Mapping[str, Tensors]) -> Figures:
         """Return the figures on the test set. A model that goes by two names is tested once."""
         name, main = self.score.name, models[""]
-        values, *of_clients = self._figures(main, "test", list(self._rows_of.values()))
+        values, *of_clients = self._figures(main, "test", self._rows_of)
         for suffix, weights in models.items():
-            figures = values if weights is main else self._figures(weights, "test", [])[0]
+            figures = (
+                values if weights is main else self._figures(weights, "test", self._rows_of)[0]
+            )
             values[f"{name}{suffix}"] = figures.get(name, math.nan)
         if scores := [figures.get(name, math.nan) for figures in of_clients]:
             known = filter(math.isfinite, scores)
@@ -62,27 +75,71 @@ class Tester:
             values |= dict(zip(self.client_columns, [worst, *scores], strict=True))
         return values
 
-    def _figures(self, weights: Tensors, split: str, subsets: Sequence[Any]) -> list[Figures]:
-        """Return those of the whole split, and then at least the score of each subset of rows."""
+    def _figures(self, weights: Tensors, split: str, rows_of: Rows) -> list[Figures]:
+        """Return those of the whole split, and then at least the score of each client."""
+        if not self._personal:
+            return self._of_one_model(weights, split, list(rows_of.values()))
+        if rows_of:
+            return self._on_own_rows(weights, split, rows_of)
+        each = [self._of_one_model(model_of(k, weights), split, [])[0] for k in self._personal]
+        return [_mean(each), *each]
+
+    def _of_one_model(self, weights: Tensors, split: str, subsets: Sequence[Any]) -> list[Figures]:
         scoring, name = self.scoring, self.score.name
         figures: list[Figures] = [{} for _ in range(1 + len(subsets))]
         if scoring.metrics:
-            task = build_task(self._federation.task)
             total, outcomes = self._engine.evaluate(weights, split, scoring.metrics)
-            figures[0] = {metric: task.metric(metric, outcomes) for metric in scoring.metrics}
-            figures[0]["loss"] = total / max(1, float(outcomes["terms"].double().sum()))
+            figures[0] = self._pooled(total, outcomes)
             for own, rows in zip(figures[1:], subsets, strict=True):
-                part = {key: values[rows] for key, values in outcomes.items()}
-                own["loss"] = float(part["loss"].double().sum() / part["terms"].double().sum())
-                own |= {name: task.metric(name, part)} if name in scoring.metrics else {}
+                own |= self._scored({key: values[rows] for key, values in outcomes.items()})
         if scoring.logged:
             wanted = [slice(None), *(subsets if name in scoring.logged.values() else ())]
             for own, logged in zip(
                 figures, self._engine.own_test(weights, split, wanted), strict=False
             ):
-                own |= {
-                    column: logged[key] for key, column in scoring.logged.items() if key in logged
-                }
-                if losses := [value for key, value in logged.items() if key.endswith("loss")]:
-                    own.setdefault("loss", losses[0])
+                self._add_logged(own, logged)
         return figures
+
+    def _on_own_rows(self, weights: Tensors, split: str, rows_of: Rows) -> list[Figures]:
+        """Test each client's model on its own rows, and pool them as if one model had answered."""
+        scoring, each, tested = self.scoring, list[Figures](), []
+        for client, rows in rows_of.items():
+            own = model_of(client, weights)
+            if scoring.metrics:
+                tested.append(self._engine.evaluate(own, split, scoring.metrics, rows))
+            each.append(self._scored(tested[-1][1]) if tested else {})
+            if scoring.logged:
+                self._add_logged(each[-1], self._engine.own_test(own, split, [rows])[0])
+        whole = _mean(each, [len(rows) for rows in rows_of.values()])
+        if tested:
+            totals, parts = zip(*tested, strict=True)
+            outcomes = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+            pooled = self._pooled(sum(totals), outcomes)
+            whole = pooled | {c: whole[c] for c in scoring.logged.values() if c in whole}
+        return [whole, *each]
+
+    def _pooled(self, total_loss: float, outcomes: Outcomes) -> Figures:
+        figures = {metric: self._task.metric(metric, outcomes) for metric in self.scoring.metrics}
+        return figures | {"loss": total_loss / max(1, float(outcomes["terms"].double().sum()))}
+
+    def _scored(self, outcomes: Outcomes) -> Figures:
+        """Return the loss and the score of one client's rows."""
+        name = self.score.name
+        score = {name: self._task.metric(name, outcomes)} if name in self.scoring.metrics else {}
+        loss = outcomes["loss"].double().sum() / outcomes["terms"].double().sum()
+        return {"loss": float(loss)} | score
+
+    def _add_logged(self, figures: Figures, logged: Figures) -> None:
+        columns = self.scoring.logged.items()
+        figures |= {column: logged[key] for key, column in columns if key in logged}
+        if losses := [value for key, value in logged.items() if key.endswith("loss")]:
+            figures.setdefault("loss", losses[0])
+
+    @cached_property
+    def _task(self) -> Task:
+        return build_task(self._federation.task)
+
+
+def _mean(each: Sequence[Figures], weights: Sequence[int] | None = None) -> Figures:
+    names = [name for name in each[0] if all(name in own for own in each)]
+    return {name: float(np.average([own[name] for own in each], weights=weights)) for name in names}
