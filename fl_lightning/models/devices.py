@@ -68,6 +68,13 @@ def check_gpus(settings: EngineSettings) -> None:
         raise InputError(f'engine.device = "cuda": {gpu_problem() or "torch sees no GPU"}')
     if settings.device == "auto" and (problem := gpu_problem()):
         log.warning("using the CPU, because %s", problem)
+    _hide_unusable_gpus()
+
+
+def _hide_unusable_gpus() -> None:
+    """Lightning and torch's optimizers start CUDA wherever a GPU is listed, even for CPU work."""
+    if gpu_problem():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def own_device(settings: EngineSettings) -> torch.device:
@@ -76,10 +83,7 @@ def own_device(settings: EngineSettings) -> torch.device:
     Ray shows a worker only the GPU that it was given. A server or a driver that has none computes
     on the CPU, whatever `engine.device` asks of the clients.
     """
-    if gpu_problem():
-        # Lightning and torch's optimizers start CUDA wherever a GPU is listed, even for CPU work.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        return CPU
+    _hide_unusable_gpus()
     if settings.gpus_per_worker == 0 or not usable_gpus(settings):
         return CPU
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
