@@ -2,8 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
@@ -13,8 +12,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
-from fl_lightning.codecs.payload import Payload, WireError, plain_size
-from fl_lightning.errors import RunError
+from fl_lightning.codecs.payload import Payload, plain_size
 from fl_lightning.link.meter import Traffic
 from fl_lightning.models.personal import shared_and_local
 from fl_lightning.models.tensors import Tensors, copy_of, layer_weights, share_equal
@@ -22,21 +20,12 @@ from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.messages import from_record, requests
+from fl_lightning.wire.messages import requests
 from fl_lightning.wire.roster import Roster
 
 S = TypeVar("S", bound=MethodSettings)
 Metrics = dict[str, float]
 Replies = Iterable[tuple[int, Payload]]
-
-
-@contextmanager
-def reading(client: int) -> Iterator[None]:
-    """Name the client in whatever turns out to be wrong with its reply."""
-    try:
-        yield
-    except WireError as error:
-        raise RunError(f"client {client} sent a bad reply: {error}") from error
 
 
 class FederatedStrategy(Strategy, Generic[S]):
@@ -61,6 +50,8 @@ class FederatedStrategy(Strategy, Generic[S]):
     """The method's own columns of metrics.csv."""
     device = torch.device("cpu")
     """Where the server computes."""
+    busy: Collection[int] = ()
+    """Under `train.buffer`, the clients whose replies to earlier rounds are still to be taken."""
 
     def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         self.config, self.task, self.roster = config, task, roster
@@ -85,10 +76,10 @@ class FederatedStrategy(Strategy, Generic[S]):
         return self.aggregate(round_, self.exchange(round_, grid, payloads))
 
     def participants(self, round_: int) -> list[int]:
-        order = Draw(self.config.seed, "participants", round_).for_numpy()
-        return sorted(
-            order.permutation(self.config.data.clients)[: self.config.clients_per_round].tolist()
-        )
+        draw = Draw(self.config.seed, "participants", round_).for_numpy()
+        order = draw.permutation(self.config.data.clients).tolist()
+        free = [client for client in order if client not in self.busy]
+        return sorted(free[: self.config.clients_per_round - len(self.busy)])
 
     def exchange(self, round_: int, grid: Grid, payloads: Mapping[int, Payload]) -> Replies:
         return self._opened(grid.send_and_receive(self._requests(round_, payloads)))
@@ -130,13 +121,7 @@ class FederatedStrategy(Strategy, Generic[S]):
         # Our engines stream replies in client order; Flower's return a list in any order.
         if isinstance(replies, Sequence):
             replies = sorted(replies, key=self.roster.sender)
-        for message in replies:
-            client = self.roster.sender(message)
-            if message.has_error():
-                raise RunError(f"client {client} failed: {message.error.reason}")
-            with reading(client):
-                payload = from_record(message.content)
-            yield client, payload
+        return map(self.roster.opened, replies)
 
     # Flower's own interface, for its `Strategy.start`.
 

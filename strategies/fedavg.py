@@ -3,6 +3,9 @@
     Δ = Σ p_k · decode(reply_k)        w ← w + optimizer(Δ)        publish(w)
 
 `fedpaq`, `feddq`, `topk`, `qsgd` and `thrift` are this strategy with their own codecs.
+
+Under `train.buffer` it is FedBuff (Nguyen et al., 2022): a change that was trained from the model
+of τ steps ago counts 1 / √(1 + τ) times.
 """
 
 import math
@@ -12,6 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
+from flwr.serverapp import Grid
 from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload, decode_count, part
@@ -53,7 +57,9 @@ class FedAvg(DifferenceStrategy[S]):
             construct(OPTIMIZERS[server.optimizer].path, dict(server)) if server else Sgd()
         )
         self.optimizer_states: Mapping[str, Any] = {}
-        is_plain = not (up.codec or down.codec) and self.optimizer == Sgd()
+        is_plain = (
+            not (up.codec or down.codec) and self.optimizer == Sgd() and not config.train.buffer
+        )
         self.moving = set() if is_plain else {*self.format.spec.names(Role.PARAMETER), *up.names}
         """The tensors whose changes are averaged. Of the others, the values are."""
         self._scratch, self._tickets = Scratch(), dict[int, Ticket]()
@@ -83,6 +89,17 @@ class FedAvg(DifferenceStrategy[S]):
     def uplink_of(self, client: int) -> Coder:
         return self.format.uplink
 
+    def run_round(self, round_: int, grid: Grid) -> Metrics:
+        if self.config.train.buffer:
+            free = {self.roster.client_at[node] for node in grid.get_node_ids()}
+            self.busy = set(range(self.config.data.clients)) - free
+        return super().run_round(round_, grid)
+
+    def discount(self, client: int) -> float:
+        """Return the share of a client's next reply that counts, given its staleness."""
+        staleness = self.link.version.round - self._tickets[client].copy.version.round
+        return 1 / math.sqrt(1 + staleness)
+
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
         requests = self.link.request({k: serial_of(self.config, round_, k) for k in clients})
         self._tickets |= {client: ticket for client, (_, ticket) in requests.items()}
@@ -98,8 +115,9 @@ class FedAvg(DifferenceStrategy[S]):
         """Yield the change of each moving tensor, and the value of each other."""
         self._count_codes("uplink", payload)
         weights = {"examples": decode_count(part(payload, "examples"))}
-        ticket, coder = self._tickets.pop(client), self.uplink_of(client)
-        return self.link.receive(ticket, payload, weights, self.moving, coder)
+        discount, coder = self.discount(client), self.uplink_of(client)
+        ticket = self._tickets.pop(client)
+        return self.link.receive(ticket, payload, weights, self.moving, coder, discount)
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
         widths: Counter[int] = Counter()
@@ -119,7 +137,8 @@ class FedAvg(DifferenceStrategy[S]):
 
     def take_step(self, mean: Tensors) -> Metrics:
         """End the round, and use `mean` up. It is empty if no reply came. Return the rates."""
-        self._tickets = {}
+        if not self.config.train.buffer:
+            self._tickets = {}
         if mean:
             self.link.publish(self._stepped(mean))
             self.weights = cast(Tensors, self.link.model(self.weights))
@@ -153,10 +172,11 @@ class FedAvg(DifferenceStrategy[S]):
             self._code_bytes.setdefault(way, []).append(size)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"link": self.link.state_dict(), "optimizer": self.optimizer_states}
+        link = self.link.state_dict(self._tickets.values())
+        return {"link": link, "optimizer": self.optimizer_states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.link.load_state_dict(state["link"])
+        self._tickets = {each.client: each for each in self.link.load_state_dict(state["link"])}
         self.weights = cast(Tensors, self.link.model(self.weights))
         self.optimizer_states = state["optimizer"]
 

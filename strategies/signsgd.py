@@ -19,9 +19,10 @@ class SignSGD(FedAvg[SignSGDSettings]):
 
         def count_votes(client: int, payload: Payload) -> Iterator[tuple[str, Tensor]]:
             """Add one vote a client, whatever its size, and leave its statistics to be averaged."""
+            vote = self.discount(client)
             for name, values in self.decode(client, payload):
                 if name in self.moving:
-                    tally[name] = values.sign_().add_(tally.get(name, 0))
+                    tally[name] = values.sign_().mul_(vote).add_(tally.get(name, 0))
                 else:
                     yield name, values
 

@@ -32,10 +32,10 @@ from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.activations import CutFormat, SentBatch
 from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
-from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.roster import Roster, reading
 
 from .averaging import WeightedMean
-from .base import FederatedStrategy, Metrics, Replies, reading
+from .base import FederatedStrategy, Metrics, Replies
 from .split_back import Back
 from .split_losses import calibrated, calibration_offsets
 from .split_reductions import reductions

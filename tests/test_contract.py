@@ -148,6 +148,12 @@ def test_ray_gives_the_result_of_local(method, actors):
     assert finish(Training(actors)) == undisturbed(method)
 
 
+def test_ray_gives_the_result_of_local_with_personal_layers_and_a_buffer(actors):
+    overrides = job("thrift", **{"model.local": "batchnorm", "train.buffer": 2, "train.rounds": 4})
+    actors.take(small_job(overrides))
+    assert finish(Training(actors)) == finish(small_training(overrides))
+
+
 @pytest.mark.parametrize(("clients", "batch_size"), [(10, 13), (50, 3)])
 def test_the_papers_joined_batches_give_one_result_on_both_engines(actors, clients, batch_size):
     sizes = {"data.clients": clients, "train.batch_size": batch_size, "data.train_size": 300}

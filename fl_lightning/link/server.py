@@ -14,7 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fl_lightning.codecs.backend import Array, Arrays, backend_of, difference, moved, to_numpy
+from fl_lightning.codecs.backend import (
+    Array,
+    Arrays,
+    backend_of,
+    difference,
+    is_floating,
+    moved,
+    to_numpy,
+)
 from fl_lightning.codecs.payload import Payload, borrow_plain, encode_count
 from fl_lightning.codecs.spec import Role
 from fl_lightning.codecs.thrift.codec import rate_byte
@@ -169,11 +177,13 @@ class ServerLink:
         weights: Mapping[str, float],
         moving: Container[str] = (),
         coder: Coder | None = None,
+        discount: float = 1.0,
     ) -> Iterator[tuple[str, Array]]:
         """Yield the change of each `moving` array, and the value of each other, a group at a time.
 
         A value is the version plus the client's change, without the error of the client's copy.
         `weights` are those that the reply may have in the mean; with none it is not measured.
+        A late reply moves the current version by only the share `discount`.
         """
         coder, key = coder or self.format.uplink, self.format.reply_key(ticket.serial)
         is_measured = bool(weights) and (
@@ -190,6 +200,8 @@ class ServerLink:
                 update = self._update(ticket.copy, copy, change, plain, reply, moving)
                 for name in self.format.groups[number].names(Role.PARAMETER) if is_measured else ():
                     samples[name] = self._measure(ticket.copy, name, copy, update, name in moving)
+                if discount < 1:
+                    self._discount(update, samples, moving, discount)
             del copy, change, plain
             while update:
                 yield (name := next(iter(update))), update.pop(name)
@@ -225,6 +237,20 @@ class ServerLink:
                 update[name] = moved((copy if is_statistic else held.version.weights)[name], values)
         return apply_repairs(update, copy, reply, change)
 
+    def _discount(
+        self, update: Arrays, samples: Arrays, moving: Container[str], share: float
+    ) -> None:
+        """Make a group of a late reply, and its samples, relative to the current version."""
+        for name, values in update.items():
+            now = self.version.weights[name]
+            if name in moving:
+                update[name] = share * values
+            elif is_floating(values):
+                update[name] = now + share * (values - now)
+            if name in samples:
+                change = update[name] if name in moving else difference(update[name], now)
+                samples[name] = np.stack([samples_of(now), samples_of(change)])
+
     def _measure(
         self, held: Copy, name: str, copy: Arrays, update: Arrays, is_change: bool
     ) -> np.ndarray:
@@ -257,7 +283,9 @@ class ServerLink:
 
     # A checkpoint. `split_state` keeps each `Stored` once, however many copies share it.
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, tickets: Iterable[Ticket] = ()) -> dict[str, Any]:
+        """`tickets` are the open ones, each its client's latest. Loading gives them back."""
+
         def tree(copy: Copy | None) -> Any:
             return copy and [copy.version.round, copy.version.weights, *copy[1:]]
 
@@ -269,13 +297,14 @@ class ServerLink:
             "holdings": {client: holding(held) for client, held in self.holdings.items()},
             "newcomer": holding(self.newcomer),
             "trained_from": [tree(copy) for copy in self._trained_from],
+            "tickets": [[*each[:2], tree(each.copy), each.receivers] for each in tickets],
             "controller": asdict(self.controller),
         }
         if isinstance(self.downlink, Replay):
             state["replay"] = [tree(self.downlink.head), self.downlink.differences]
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[Ticket]:
         versions: dict[tuple[int, int], Version] = {}
 
         def copy_of(tree: Any) -> Any:
@@ -295,3 +324,6 @@ class ServerLink:
         if isinstance(self.downlink, Replay):
             head, self.downlink.differences = state["replay"]
             self.downlink.head = copy_of(head)
+        tickets = [Ticket(k, serial, copy_of(c), r) for k, serial, c, r in state.get("tickets", ())]
+        self._latest |= {ticket.client: ticket.serial for ticket in tickets}
+        return tickets

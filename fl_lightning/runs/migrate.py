@@ -57,6 +57,8 @@ FORMER_VALUES: dict[str, Any] = {
     "model.revision": "",
     "model.trust_remote_code": False,
     "model.weights": "",
+    "network.step_seconds": [],
+    "train.buffer": 0,
     "train.clip_norm": 0.0,
     "train.keep_optimizer": False,
     "train.local_steps": "auto",

@@ -91,9 +91,14 @@ class Config(Section):
             raise ConflictError(
                 "train.clients_per_round", f"must be at most data.clients ({self.data.clients})"
             )
-        if self.train.min_replies != "auto" and self.train.min_replies > self.clients_per_round:
+        if self.train.buffer > self.clients_per_round:
             raise ConflictError(
-                "train.min_replies", f"must be at most the {self.clients_per_round} clients a round"
+                "train.buffer", f"must be at most the {self.clients_per_round} clients a round"
+            )
+        replies = self.train.buffer or self.clients_per_round
+        if self.train.min_replies != "auto" and self.train.min_replies > replies:
+            raise ConflictError(
+                "train.min_replies", f"must be at most the {replies} clients a round"
             )
         if self.data.is_own and self.data.augment:
             raise ConflictError("data.augment", "your own Dataset must do its own augmenting")
@@ -124,6 +129,12 @@ class Config(Section):
                     f"[{table}] works on the mean of the clients' updates, which {name} does not "
                     "take; give method.name=fedavg",
                 )
+        if self.train.buffer and not self.row.takes_late_replies:
+            raise ConflictError(
+                "train.buffer",
+                f"{name} needs each reply in the round that asked for it; give method.name=fedavg "
+                "or thrift",
+            )
         for key, value in {
             "train.proximal": self.train.proximal,
             "model.local": self.model.local,
@@ -135,7 +146,7 @@ class Config(Section):
         network, given = self.network, self.network.model_fields_set
         groups = len(network.shares if "shares" in given else network.mbps)
         if not given & {"shares", "mbps"}:
-            groups = self.method.groups() or 1
+            groups = self.method.groups() or len(network.step_seconds) or 1
         shares = network.shares if "shares" in given else (1 / groups,) * groups
         mbps = network.mbps if "mbps" in given else network.mbps * groups
         if abs(sum(shares) - 1) > 0.011:  # thirds may be written 0.33
@@ -143,6 +154,10 @@ class Config(Section):
         if len(mbps) != groups:
             raise ConflictError(
                 "network.mbps", f"must list {groups} values, one for each of network.shares"
+            )
+        if len(network.step_seconds) not in (0, 1, groups):
+            raise ConflictError(
+                "network.step_seconds", f"must be one value, or one for each of the {groups} groups"
             )
         if list(mbps) != sorted(mbps):
             raise ConflictError("network.mbps", "must list the slowest group first")

@@ -29,6 +29,9 @@ class NetworkSettings(Section):
         COMMA_LIST,
     ] = (10.0,)
     """Each group's link rate in megabits a second, both ways. 10 each if left out."""
+    step_seconds: Annotated[tuple[NonNegative, ...], Field(max_length=64), COMMA_LIST] = ()
+    """The simulated time of one training step: a value for each group, or one for all. If left out,
+    computing takes no time."""
     latency_ms: NonNegative = 0.0
     """The delay of one message, one way."""
     dropout: Annotated[float, Field(ge=0, le=1)] = 0.0

@@ -24,6 +24,8 @@ class Method:
     """A class that both halves build from the method's settings, for the uplink."""
     tables: tuple[str, ...] = ()
     """Which of `[uplink]`, `[downlink]` and `[server]` it heeds."""
+    takes_late_replies: bool = False
+    """Whether it works with `train.buffer`."""
 
 
 _OF_THE_MEAN = ("downlink", "server")
@@ -33,7 +35,14 @@ _ALL_TABLES = ("uplink", *_OF_THE_MEAN)
 def _averaging(description: str, settings: Any, codec: str | None = None) -> Method:
     halves = "strategies.fedavg:FedAvg", "clients.fedavg:FedAvgClient"
     tables = _OF_THE_MEAN if codec else _ALL_TABLES
-    return Method(*halves, settings, description=description, codec=codec, tables=tables)
+    return Method(
+        *halves,
+        settings,
+        description=description,
+        codec=codec,
+        tables=tables,
+        takes_late_replies=True,
+    )
 
 
 def _preset(codec: str, description: str) -> Method:
@@ -57,6 +66,7 @@ METHODS = {
         whole_model.SignSGDSettings,
         description="the sign of each update, and a majority vote",
         codec=CODECS["signsgd"].path,
+        takes_late_replies=True,
     ),
     "fedpaq": _preset("fedpaq", "updates quantized at one width"),
     "feddq": _preset("feddq", "updates quantized at one step, so that widths fall"),

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from fl_lightning.errors import InputError
 from fl_lightning.plugins.references import is_reference
@@ -17,6 +17,8 @@ from fl_lightning.settings.fields import (
 
 MODELS = ("cnn", "vgg11", "vgg11-half", "resnet18", "resnet34", "resnet20", "mlp", "huggingface")
 _MLP_WIDTHS = (128, 64)
+_Pattern = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+"""The layers of an `nn.Sequential` are named by numbers."""
 
 # For each model that can be cut: its usual cut, and the channels at each cut.
 _CUTS = {
@@ -45,7 +47,7 @@ class ModelSettings(Section):
     it counts the layers, and `auto` gives the client half of those that have parameters."""
     weights: str = ""
     """A safetensors file, or the folder of a finished run, that holds the first model."""
-    local: Annotated[tuple[str, ...], COMMA_LIST] = ()
+    local: Annotated[tuple[_Pattern, ...], COMMA_LIST] = ()
     """Tensors that stay with each client: names of layers or tensors, which may have `*`, or
     `batchnorm` for all BatchNorm layers. Each client is tested with its own."""
     checkpoint: str = ""

@@ -53,6 +53,9 @@ class TrainSettings(Section):
     and of a LightningModule's own optimizers, if most of the clients take part in a round."""
     clients_per_round: Annotated[int, Field(ge=1)] | Literal["all"] = "all"
     """How many clients take part in a round, drawn by the seed."""
+    buffer: Annotated[int, Field(ge=0)] = 0
+    """A round closes at this many replies, and later ones go into later rounds (FedBuff). With 0 it
+    waits for all its clients."""
     precision: Annotated[str, one_of("float32", "bf16", **_PRECISIONS)] = "float32"
     """`float32`, or `bf16` for mixed precision in training steps. Weights, messages and the test
     pass stay float32."""

@@ -113,7 +113,10 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     down, copies = config.coding("downlink"), 0
     if down.codec != FLOAT32 and down.feedback == "ef":
         is_shared = seen == config.clients_per_round and not config.network.dropout
+        is_shared &= not config.train.buffer
         copies = model * (min(down.lanes, seen) + 3 if is_shared else seen + min(seen, turns))
+    if config.train.buffer:  # a reply under way, and the model that it was trained from
+        copies += 2 * model * (config.clients_per_round - config.train.buffer)
     checkpoint = state + server + copies + 2 * model
     disk = (
         2 * checkpoint

@@ -23,7 +23,7 @@ from fl_lightning.runs.model_file import file_names, load_first_weights
 from fl_lightning.runs.result import Row
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.tasks import Score
-from fl_lightning.training.meter import Meter
+from fl_lightning.training.meter import BufferedMeter, Meter, Transit
 from fl_lightning.training.tester import Tester
 from fl_lightning.wire.links import Links
 
@@ -93,6 +93,9 @@ class Training:
         self.data_fingerprint = engine.job.federation.fingerprint()
         self.rows: list[Row] = []
         self.traffic = Traffic()
+        self.transit = Transit(engine, self.roster, self.links)
+        self.replies = [0] * self.config.data.clients
+        """The number of rounds to which each client has contributed."""
         self.last_round_seconds = 0.0
         self._began = time.perf_counter()
 
@@ -142,7 +145,8 @@ class Training:
 
     def run_round(self) -> Row:
         round_, began = len(self.rows) + 1, time.perf_counter()
-        meter = Meter(self.engine, self.roster, self.links, round_)
+        parts = self.engine, self.roster, self.links, round_
+        meter = BufferedMeter(*parts, self.transit) if self.config.train.buffer else Meter(*parts)
         values: dict[str, Any] = {"round": round_}
         self.strategy.extra_parts = self._first_values()
         with coding_time() as stopwatch:
@@ -159,6 +163,8 @@ class Training:
 
         self.last_round_seconds = time.perf_counter() - began
         self.traffic.add_round(meter.traffic)
+        for client in meter.contributors:
+            self.replies[client] += 1
         if self._add_row(values):
             self._best.weights = copy_of(self.models()[""])
         return self.rows[-1]
@@ -168,8 +174,7 @@ class Training:
         if not (self.config.model.weights and self._first_local):
             return {}
         parts = {FIRST_VALUES + name: data for name, data in write_plain(self._first_local).items()}
-        clients = range(self.config.data.clients)
-        return {client: parts for client in clients if not self.traffic.turns("uplink", client)}
+        return {client: parts for client, count in enumerate(self.replies) if not count}
 
     def _add_row(self, cells: Mapping[str, Any]) -> bool:
         """Return whether it is the new best round."""
@@ -189,9 +194,11 @@ class Training:
         """What is large lies in "stored", which is read an entry at a time."""
         best = self._best.weights and Stored(self._best.weights)
         large = {"best": best, "first_local": Stored(self._first_local)}
-        outline, stored = split_state(large | {"strategy": self.strategy.state_dict()})
+        parts = {"strategy": self.strategy.state_dict(), "transit": self.transit.state_dict()}
+        outline, stored = split_state(large | parts)
         return {
             "rows": self.rows,
+            "replies": self.replies,
             "traffic": self.traffic.state_dict(),
             **outline,
             "stored": stored,
@@ -208,7 +215,11 @@ class Training:
             # It may have been tested only as the last round, before the run was extended.
             self._add_row(row if self.config.train.tests(round_) else {**row, **untested})
         self.traffic.load_state_dict(state["traffic"])
+        turns = (self.traffic.turns("uplink", k) for k in range(self.config.data.clients))
+        self.replies = list(state.get("replies", turns))
         self.strategy.load_state_dict(state["strategy"])
+        if self.config.train.buffer:
+            self.transit.load_state_dict(state["transit"])
         self._first_local, self._best.weights = dict(state.get("first_local", {})), state["best"]
         if self._best.row is self.rows[-1] and not self._first_local:
             self._best.weights = copy_of(self.strategy.models()[""])

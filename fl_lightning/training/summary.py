@@ -83,6 +83,7 @@ def _costs(training: Training) -> dict[str, Any]:
     traffic, last = training.traffic, training.rows[-1]
     figures = traffic_figures(traffic, training.parameters) | training.strategy.summarise(traffic)
     return without_empty_savings(figures) | {
+        "replies": list(training.replies),
         "simulated_seconds": last["simulated_seconds"],
         "wall_seconds": last["wall_seconds"],
         "coding_seconds": round(traffic.coding_seconds, 4),

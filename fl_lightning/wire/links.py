@@ -1,4 +1,4 @@
-"""The clients' links: who is in which group, and how long a message takes."""
+"""The clients' links: who is in which group, and how long a message or a step takes."""
 
 import numpy as np
 
@@ -23,6 +23,10 @@ class Links:
         """Return the time that one message of `size` bytes takes to or from a client."""
         rate = self._network.mbps[self.group_of[client]] * 1e6
         return self._network.latency_ms / 1000 + size * 8 / rate
+
+    def computing_seconds(self, client: int, steps: int) -> float:
+        each = self._network.step_seconds or (0.0,)
+        return steps * each[self.group_of[client] % len(each)]
 
     def absent(self, round_: int) -> set[int]:
         """Return the clients that miss a round. One draw each, the same for every method."""

@@ -1,5 +1,7 @@
 """Which Flower node is which client. Node ids are random, so a first query asks each one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -7,9 +9,18 @@ from typing import Self
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
-from fl_lightning.codecs.payload import Payload, decode_count, encode_count, part
+from fl_lightning.codecs.payload import Payload, WireError, decode_count, encode_count, part
 from fl_lightning.errors import RunError
 from fl_lightning.wire.messages import from_record, to_record
+
+
+@contextmanager
+def reading(client: int) -> Iterator[None]:
+    """Name the client in whatever turns out to be wrong with its reply."""
+    try:
+        yield
+    except WireError as error:
+        raise RunError(f"client {client} sent a bad reply: {error}") from error
 
 
 def introduction(client: int, examples: int) -> Payload:
@@ -51,3 +62,11 @@ class Roster:
 
     def sender(self, message: Message) -> int:
         return self.client_at[message.metadata.src_node_id]
+
+    def opened(self, reply: Message) -> tuple[int, Payload]:
+        """Return a reply's client and payload, or raise the client's error."""
+        client = self.sender(reply)
+        if reply.has_error():
+            raise RunError(f"client {client} failed: {reply.error.reason}")
+        with reading(client):
+            return client, from_record(reply.content)
