@@ -16,10 +16,8 @@ from fl_lightning.models.tensors import assign
 from fl_lightning.models.transfers import to_device, to_host
 
 from .base import S
-from .batched import BatchedClient, Replies
-from .cohort import Cohort, Member
 from .fedavg import FedAvgClient
-from .team import Team, Turn
+from .team import BatchedClient, Cohort, Member, Replies, Team, Turn
 from .whole_model import OPTIMIZER
 
 

@@ -15,10 +15,8 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.wire.activations import SentBatch, read_values
 
-from .batched import BatchedClient, Replies
-from .cohort import Cohort, Member
 from .split import SplitClient
-from .team import Team, Turn
+from .team import BatchedClient, Cohort, Member, Replies, Team, Turn
 
 
 class BatchedSplitClient(BatchedClient[SplitSettings], SplitClient):

@@ -1,5 +1,7 @@
 """FedBiF's client: receive m-bit codes, train the round's active bits, upload only those."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
@@ -9,8 +11,9 @@ from fl_lightning.data.batches import Shard
 from fl_lightning.data.lazy import examples_an_epoch
 from fl_lightning.link.meter import coding
 from fl_lightning.link.store import Store
+from fl_lightning.models.build import build_model
 from fl_lightning.models.custom import lightning_package
-from fl_lightning.models.tensors import Tensors, bit_trained
+from fl_lightning.models.tensors import Tensors, bit_trained, copy_of, tensors_of
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
@@ -42,6 +45,7 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
         ]
         self.plain = [name for name in self.tensors if name not in self.quantized]
         self._last: tuple[tuple[Payload, range], _Decoded] | None = None
+        self._built: Tensors = {}
 
     def respond(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:
         entropy = self.settings.entropy
@@ -50,13 +54,20 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
             held = state.get("codes") or {}
             if decode_count(payload["base"]) != decode_count(checksum(held)):
                 return {"stale": payload["base"]}
+        origin = self._origin(payload, shard, state) if "origin" in payload else {}
+        if origin is None:
+            return {"stale": payload["origin"]}
+        inherits = self.settings.virtual == "inherit" and not origin
         active = active_positions(self.settings, self.config.seed, round_)
-        coded, received = self._read(payload, active, held)
+        coded, received = self._read(payload, active, held, origin)
         generator = shard.draw("virtual bits", round_).for_torch(self.device)
         source = generator
         if self.settings.virtual == "shared":
             source = Draw(self.config.seed, "virtual bits", round_).for_torch(self.device)
-        magnitudes = {i: state.get(f"bit{i}") or self._drawn(i, coded, source) for i in active}
+        magnitudes = {
+            i: state.get(f"bit{i}") or self._drawn(i, coded, source, is_change=bool(origin))
+            for i in active
+        }
         trained = {
             name: VirtualBits(
                 self.tensors[name],
@@ -74,7 +85,7 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
         require_finite(virtual for bits in trained.values() for virtual in bits.virtual.values())
 
         finished = {name: bits.finish() for name, bits in trained.items()}
-        if self.settings.virtual == "inherit":
+        if inherits:
             for i in active:
                 state.put(f"bit{i}", {name: own[i] for name, (_, own) in finished.items()})
         if entropy:
@@ -85,6 +96,17 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
                 reply[f"codes/{name}"] = write_codes(bits, len(active), entropy, before)
             return reply | write_plain(self.tensors, self.plain)
 
+    def _origin(self, payload: Payload, shard: Shard, state: Store) -> Mapping[str, Tensor] | None:
+        """Return the pretrained weights that the codes add to, if the client holds them."""
+        if f"plain/{self.quantized[0]}" in payload:
+            state.put("origin", copy_of(read_plain(payload, self.tensors, self.quantized)))
+        if not (origin := state.get("origin")):
+            if not self._built:
+                tensors = tensors_of(build_model(self.config, shard.task))
+                self._built = {name: tensors[name].detach() for name in self.quantized}
+            origin = self._built
+        return origin if checksum(origin) == bytes(payload["origin"]) else None
+
     def _hook(self, bits: dict[str, VirtualBits], round_: int, shard: Shard) -> StepHook:
         train = self.config.train
         is_plain_sgd = train.optimizer == "sgd" and not lightning_package(self.model)
@@ -93,7 +115,9 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
             return SgdOnBits(bits, train.rates(round_, steps), train)
         return LentBits(bits)
 
-    def _read(self, payload: Payload, active: range, held: Tensors) -> _Decoded:
+    def _read(
+        self, payload: Payload, active: range, held: Tensors, origin: Mapping[str, Tensor]
+    ) -> _Decoded:
         """A worker's clients are mostly sent the same codes, which it then decodes once."""
         if self._last is None or self._last[0] != (payload, active):
             self._last, bits, entropy = None, self.settings.bits, self.settings.entropy
@@ -101,17 +125,28 @@ class FedBiFClient(WholeModelClient[FedBiFSettings]):
                 n: CodedTensor.read(payload, n, self.tensors[n], bits, entropy, held.get(n))
                 for n in self.quantized
             }
-            received = {n: Received.of(coded[n], active, self.tensors[n]) for n in coded}
+            received = {
+                n: Received.of(coded[n], active, self.tensors[n], origin.get(n)) for n in coded
+            }
             self._last = (payload, active), (coded, received)
         return self._last[1]
 
     def _drawn(
-        self, position: int, received: dict[str, CodedTensor], generator: torch.Generator
+        self,
+        position: int,
+        received: dict[str, CodedTensor],
+        generator: torch.Generator,
+        *,
+        is_change: bool,
     ) -> Tensors:
-        def draw(weight: Tensor, radius: float) -> Tensor:
-            inherit = self.settings.virtual == "inherit"
-            bound = inherited_bound(weight, radius) if inherit else REDRAWN_BOUND * 2**position
+        def draw(weight: Tensor, coded: CodedTensor) -> Tensor:
+            if is_change:  # a flip is then as likely as it must be to match the step on average
+                bound = coded.step * 2**position
+            elif self.settings.virtual == "inherit":
+                bound = inherited_bound(weight, coded.radius)
+            else:
+                bound = REDRAWN_BOUND * 2**position
             drawn = first_magnitudes(weight, bound * self.storage.scale, generator)
             return self.storage.store(drawn, generator)
 
-        return {name: draw(self.tensors[name], coded.radius) for name, coded in received.items()}
+        return {name: draw(self.tensors[name], coded) for name, coded in received.items()}

@@ -57,7 +57,7 @@ def inherited_bound(weight: Tensor, radius: float) -> float:
     """Return 1/√fan_in, which bounds a fresh layer's weights, or a larger `radius`.
 
     A flip of the highest bit moves a weight by `radius`, so a smaller bound would multiply the
-    learning rate by their ratio: by hundreds in a pretrained model.
+    learning rate by their ratio.
     """
     return max(1 / math.sqrt(weight[0].numel()), radius)
 
@@ -73,10 +73,16 @@ class Received:
     """For each active position, in rising order: 1 where its bit is set, else −1."""
 
     @classmethod
-    def of(cls, coded: CodedTensor, active: range, weight: Tensor) -> Self:
+    def of(
+        cls, coded: CodedTensor, active: range, weight: Tensor, origin: Tensor | None = None
+    ) -> Self:
+        """The codes are of the weight, or of its change since an `origin`."""
         coded = replace(coded, codes=_laid_out(coded.codes, weight))
         bits = {i: coded.field(range(i, i + 1)).to(torch.int8) for i in active}
-        return cls(coded.step, coded.frozen(active), {i: 2 * bit - 1 for i, bit in bits.items()})
+        frozen = coded.frozen(active)
+        if origin is not None:
+            frozen += origin.to(frozen.device)
+        return cls(coded.step, frozen, {i: 2 * bit - 1 for i, bit in bits.items()})
 
 
 def _laid_out(values: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,6 +1,9 @@
 """FedBiF: send m-bit codes down, and average the bits that clients trained.
 
 w = frozen + α · Σ_i 2^i · Σ_k p_k · bit_(k,i), over the round's active positions i.
+
+A few bits cannot hold a pretrained model. There the codes are of the change since that `origin`,
+and the server adds the mean of the clients' flips to its exact weights.
 """
 
 import logging
@@ -14,13 +17,13 @@ from fl_lightning.codecs.backend import TORCH
 from fl_lightning.codecs.codes import read_codes
 from fl_lightning.codecs.payload import Payload, checksum, part, read_plain, size_of, write_plain
 from fl_lightning.link.meter import Traffic, coding
-from fl_lightning.models.build import build_model
+from fl_lightning.models.build import build_model, is_pretrained
 from fl_lightning.models.tensors import Tensors, bit_trained, share_equal
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.bitplanes import CodedTensor, active_positions
+from fl_lightning.wire.bitplanes import CodedTensor, active_positions, is_learnt
 from fl_lightning.wire.roster import Roster
 
 from .averaging import average_replies
@@ -42,6 +45,13 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
         if not self.quantized:
             log.warning("FedBiF has no weight to quantize here; try method.quantize=all")
         self.plain = [name for name in self.weights if name not in self.quantized]
+        is_tuned = self.settings.fine_tune
+        if is_tuned == "auto":
+            may_be = config.model.is_external or config.model.weights
+            is_tuned = bool(may_be) and any(is_learnt(self.weights[n]) for n in self.quantized)
+        self.origin = {name: self.weights[name] for name in self.quantized if is_tuned}
+        is_sent = self.origin and is_pretrained(config, task, model)
+        self.lack_origin = set(range(config.data.clients) if is_sent else ())
         self.sent: dict[str, CodedTensor] = {}
         self.last_codes: Tensors = {}
         """With entropy coding, the latest codes that any client answered."""
@@ -58,8 +68,11 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
         last_round, last_tensors, coded = self._last_quantized
         if last_round != round_ or not all(map(operator.is_, tensors, last_tensors)):
             generator = Draw(self.config.seed, "downlink", round_).for_torch()
+            bits = self.settings.bits
             coded = {
-                name: CodedTensor.quantize(weights[name], self.settings.bits, generator)
+                name: CodedTensor.quantize_change(weights[name], self.origin[name], bits, generator)
+                if self.origin
+                else CodedTensor.quantize(weights[name], bits, generator)
                 for name in self.quantized
             }
             self._last_quantized = round_, tensors, coded
@@ -67,8 +80,16 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
 
     @coding()
     def downlink(self, round_: int, clients: Sequence[int]) -> Mapping[int, Payload]:
+        payloads = self._codes_for(round_, clients)
+        if self.origin and (lacking := self.lack_origin.intersection(clients)):
+            origin = write_plain(self.origin)
+            payloads |= {client: payloads[client] | origin for client in lacking}
+        return payloads
+
+    def _codes_for(self, round_: int, clients: Sequence[int]) -> dict[int, Payload]:
         self.sent = self.quantize(self.weights, round_)
         plain, entropy = write_plain(self.weights, self.plain), self.settings.entropy
+        plain |= {"origin": checksum(self.origin)} if self.origin else {}
         alone = dict(plain)
         for name, coded in self.sent.items():
             alone |= coded.write(name, entropy)
@@ -83,6 +104,7 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
 
     def forget(self, client: int) -> None:
         self.holders.discard(client)
+        self.lack_origin.add(client)
 
     def aggregate(self, round_: int, replies: Replies) -> Metrics:
         active = active_positions(self.settings, self.config.seed, round_)
@@ -104,9 +126,13 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
 
         mean, metrics = average_replies(self.without_stale(replies), decode, self.weights)
         for name, value in mean.items():
-            if coded := self.sent.get(name):
+            if (coded := self.sent.get(name)) and self.origin:
+                flips = value - coded.field(active)
+                value = self.weights[name].add(flips, alpha=coded.step * 2**active.start)
+            elif coded:
                 value = coded.frozen(active).add_(value, alpha=coded.step * 2**active.start)
             self.weights[name] = value
+        self.lack_origin -= answered
         if entropy and answered:
             self.holders = answered
             self.last_codes = {name: coded.codes for name, coded in self.sent.items()}
@@ -114,6 +140,8 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
 
     def sparsity(self, weights: Tensors, round_: int) -> float:
         """Return the share of codes that mean exactly zero, as the next round would send them."""
+        if self.origin:
+            return super().sparsity(weights, round_)
         codes = [coded.codes for coded in self.quantize(weights, round_ + 1).values()]
         return share_equal(codes, 2 ** (self.settings.bits - 1))
 
@@ -122,8 +150,12 @@ class FedBiF(DifferenceStrategy[FedBiFSettings]):
 
     def state_dict(self) -> dict[str, Any]:
         held = {"last_codes": self.last_codes, "holders": sorted(self.holders)}
-        return super().state_dict() | held
+        tuning = {"origin": self.origin, "lack_origin": sorted(self.lack_origin)}
+        return super().state_dict() | held | (tuning if self.origin else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self.last_codes, self.holders = dict(state["last_codes"]), set(state["holders"])
+        self.origin = dict(state.get("origin", {}))
+        self.lack_origin = set(state.get("lack_origin", ()))
+        self._last_quantized = -1, [], {}

@@ -71,7 +71,7 @@ FORMER_VALUES: dict[str, Any] = {
 """Settings that earlier runs lack, each with the value that says what those runs did."""
 FORMER_METHOD_VALUES: dict[str, dict[str, Any]] = {
     "signsgd": {"method.chain": False},
-    "fedbif": {"method.order": "descending"},
+    "fedbif": {"method.order": "descending", "method.fine_tune": "auto"},
     "topk": {"method.dense_up_to": 0},
 }
 _HUGGINGFACE_ONLY = ("data.end_token", "data.max_tokens", "model.dtype", "model.keep_labels")

@@ -150,6 +150,9 @@ class FedBiFSettings(QuantizingSettings):
     quantize: Literal["hidden", "all", "convolutions"] = "hidden"
     """Which convolutions and linear layers are quantized: `all`, all but the last (`hidden`), or
     only the `convolutions`."""
+    fine_tune: bool | Literal["auto"] = "auto"
+    """Code each weight's change since the first model, and not the weight itself. `auto` does so
+    if that model's weights are learnt ones."""
 
     @model_validator(mode="after")
     def _active_bits_exist(self) -> Self:

@@ -14,6 +14,28 @@ from fl_lightning.link.meter import coding
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.whole_model import FedBiFSettings
 
+_FIRST_RADIUS = 1 / 16
+"""The grid of a change reaches at least this far, relative to the first weights' RMS."""
+_RADIUS_OVER_CHANGE = 4
+"""It also reaches this far, relative to the change's own."""
+_SPIKE = 1.25
+
+
+def _rms(values: Tensor) -> Tensor:
+    return values.square().mean().sqrt()
+
+
+def is_learnt(weight: Tensor) -> bool:
+    """Return whether a weight has more structure than a random draw, of any distribution.
+
+    The largest singular value of m × n independent values of deviation σ is about σ(√m + √n).
+    Training puts some well above that (Martin and Mahoney, 2021).
+    """
+    matrix = (weight - weight.mean()).flatten(1)
+    with Draw(0, "power iteration").as_default():
+        largest = torch.svd_lowrank(matrix, q=min(4, *matrix.shape), niter=4)[1][0]
+    return bool(largest > _SPIKE * _rms(matrix) * sum(map(math.sqrt, matrix.shape)))
+
 
 def active_positions(settings: FedBiFSettings, seed: int, round_: int) -> range:
     """Return the bit positions that all clients train in a round, which counts from 1.
@@ -43,6 +65,18 @@ class CodedTensor:
         radius = max(map(abs, torch.stack(torch.aminmax(weights)).tolist()))
         reach = radius or 1
         codes = round_to_codes(weights, -reach, 2 * reach, 2**bits, 2**bits - 1, generator)
+        return cls(codes.to(torch.uint8), radius, bits)
+
+    @classmethod
+    def quantize_change(
+        cls, weights: Tensor, origin: Tensor, bits: int, generator: torch.Generator
+    ) -> Self:
+        """Code `weights − origin`, on a grid that starts narrow and widens as the change grows."""
+        change = weights - origin
+        radius = float(max(_FIRST_RADIUS * _rms(origin), _RADIUS_OVER_CHANGE * _rms(change)))
+        reach = radius or 1
+        change.clamp_(-reach, reach)
+        codes = round_to_codes(change, -reach, 2 * reach, 2**bits, 2**bits - 1, generator)
         return cls(codes.to(torch.uint8), radius, bits)
 
     @classmethod

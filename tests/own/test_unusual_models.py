@@ -41,6 +41,24 @@ def test_a_sixteen_bit_image_in_a_dataset_does_not_wrap_around():
     assert as_tensors(image).flatten().tolist() == pytest.approx([0, 40_000 / 65_535, 1])
 
 
+class Overwriting(nn.Linear):
+    """It tests in batches of up to 8, and returns the same memory each time, as CUDA graphs do."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+        self.register_buffer("output", torch.zeros(8, 3), persistent=False)
+
+    def forward(self, rows):
+        scores = super().forward(rows)
+        return scores if self.training else self.output[: len(rows)].copy_(scores)
+
+
+def test_a_test_takes_batches_no_larger_than_training_and_copies_their_outputs():
+    job = {"train.batch_size": 8, "task.metrics": ["auroc"]}
+    plain = run(job, model=lambda: nn.Linear(6, 3), data=DATA)
+    assert run(job, model=Overwriting, data=DATA).score == plain.score
+
+
 class Complex(nn.Linear):
     def __init__(self):
         super().__init__(6, 3, dtype=torch.cfloat)

@@ -7,7 +7,9 @@ from torch import nn
 import fl_lightning
 from fl_lightning.codecs.packing import pack, unpack
 from fl_lightning.models.tensors import bit_trained
-from tests.jobs import finish, reference_job, small_training
+from fl_lightning.wire.bitplanes import is_learnt
+from tests.jobs import finish, outcome, reference_job, small_run, small_training
+from tests.own import things
 from tests.strategies.by_hand import reply_of, strategy_over
 
 FEDBIF = {"method.name": "fedbif", "method.quantize": "all"}
@@ -97,3 +99,55 @@ def test_only_convolutions_leaves_a_hidden_linear_layer_alone():
     assert bit_trained(model, "convolutions") == ["0.weight"]
     assert bit_trained(model, "hidden") == ["0.weight", "1.weight"]
     assert bit_trained(model, "all") == ["0.weight", "1.weight", "2.weight"]
+
+
+def pretrained():
+    """Its first layer has an outlier, beside which 4 bits would round all else to noise."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 3))
+    inputs, labels = things.points().tensors
+    sgd = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(10):
+        sgd.zero_grad(), nn.functional.cross_entropy(model(inputs), labels).backward(), sgd.step()
+    model[0].weight.data[0, 0], model[2].weight.data[:, 0] = 30, 0
+    return model
+
+
+def tuned(model, more):
+    return small_run({"model.name": model, "data.name": things.clouds} | more)
+
+
+def test_a_pretrained_model_is_left_as_good_as_it_was_and_then_improves():
+    inputs, labels = things.clouds()[1].tensors
+    before = nn.functional.cross_entropy(pretrained()(inputs), labels).item()
+    gentle = {"train.lr": 1e-5, "train.rounds": 4}
+    assert tuned(pretrained(), gentle).metrics[-1]["loss"] == pytest.approx(before, rel=0.02)
+    assert (
+        tuned(pretrained(), gentle | {"method.fine_tune": False}).metrics[-1]["loss"] > 1.5 * before
+    )
+    first = pretrained()
+    first[2].requires_grad_(False), first[0].bias.requires_grad_(False)  # only bits can learn
+    assert tuned(first, {"train.rounds": 8}).metrics[-1]["loss"] < 0.9 * before
+
+
+def test_pretrained_weights_that_clients_are_not_handed_are_sent_once_and_outlast_a_resume():
+    model, job = pretrained(), {"method.entropy": True}
+
+    def load():
+        return model
+
+    handed, sent = tuned(model, job), tuned(load, job)
+    assert sent.downlink_bytes - handed.downlink_bytes == 3 * 4 * (8 * 32 + 32 * 3)
+    stopped = tuned(load, job | {"train.rounds": 1}).folder
+    fl_lightning.resume(stopped, {"train.rounds": 3}, model=load, data=things.clouds)
+    assert outcome(stopped) == outcome(sent.folder)
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (16, 1, 3, 3), (200, 50)])
+@pytest.mark.parametrize(
+    "start", [nn.init.normal_, nn.init.uniform_, nn.init.orthogonal_, nn.init.ones_]
+)
+def test_no_usual_start_is_taken_for_learnt(start, shape):
+    torch.manual_seed(0)
+    assert not is_learnt(start(torch.empty(shape)))
