@@ -13,7 +13,7 @@ from fl_lightning.models.tensors import Tensors, tensors_of
 from fl_lightning.models.transfers import to_device, to_host
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
-from fl_lightning.wire.activations import SentBatch, read_values
+from fl_lightning.wire.split import SentBatch, read_values
 
 from .split import SplitClient
 from .team import BatchedClient, Cohort, Member, Replies, Team, Turn

@@ -31,9 +31,8 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.settings.train import TrainSettings
 from fl_lightning.tasks.base import build_task
-from fl_lightning.wire.activations import CutFormat, SentBatch, select
-from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
+from fl_lightning.wire.split import CutFormat, Fronts, SentBatch, select
 
 from .base import Client, require_finite
 

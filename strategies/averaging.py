@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fl_lightning.codecs.payload import Payload, decode_count, decode_number, part
 from fl_lightning.models.tensors import Tensors
-from fl_lightning.wire.roster import reading
+from fl_lightning.wire.messages import reading
 
 from .base import Metrics, Replies
 

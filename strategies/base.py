@@ -20,8 +20,7 @@ from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.messages import requests
-from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.messages import Roster, requests
 
 S = TypeVar("S", bound=MethodSettings)
 Metrics = dict[str, float]

@@ -13,7 +13,7 @@ from fl_lightning.link.coder import Coder
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import DAdaQuantSettings
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.messages import Roster
 
 from .base import Metrics, Replies
 from .fedavg import FedAvg

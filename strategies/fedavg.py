@@ -32,7 +32,7 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.pipeline import DIRECTIONS, OPTIMIZERS
 from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.formats import link_format, serial_of
-from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.messages import Roster
 
 from .averaging import average_replies
 from .base import DifferenceStrategy, Metrics, Replies, S

@@ -24,7 +24,7 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.whole_model import FedBiFSettings
 from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.bitplanes import CodedTensor, active_positions, is_learnt
-from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.messages import Roster
 
 from .averaging import average_replies
 from .base import DifferenceStrategy, Metrics, Replies

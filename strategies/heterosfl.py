@@ -19,10 +19,28 @@ from torch import Tensor
 
 from fl_lightning.models.split import as_input, width_last
 from fl_lightning.settings.split import HeteroSFLSettings
-from fl_lightning.tasks.base import Task
+from fl_lightning.tasks.base import Task, kl_divergence
 
-from .split import JoinedBatch, SplitLearning
-from .split_losses import calibrated, distillation_over, under_represented
+from .split import JoinedBatch, SplitLearning, calibrated
+
+
+def distillation_over(classes: Tensor, student: Tensor, teacher: Tensor) -> Tensor:
+    """Return KL(teacher ‖ student) over the masked classes, with all others as one bucket."""
+    if classes.all():  # the mask is on the host
+        return kl_divergence(student, teacher)
+    order = (~classes).argsort(stable=True).to(student.device, non_blocking=True)
+    count = int(classes.sum())
+
+    def bucketed(logits: Tensor) -> Tensor:
+        logits = logits.index_select(1, order)
+        return torch.cat([logits[:, :count], logits[:, count:].logsumexp(1, keepdim=True)], 1)
+
+    return kl_divergence(bucketed(student), bucketed(teacher))
+
+
+def under_represented(held: Tensor, total: Tensor, theta: float) -> Tensor:
+    """Return which classes some clients hold less than θ of, given their counts and everyone's."""
+    return held.double() / total < theta
 
 
 def shared_losses(

@@ -5,7 +5,7 @@ sends, and the base of `heterosfl`.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, starmap
 from typing import Any, cast
@@ -19,9 +19,21 @@ from torch import Tensor, nn
 from fl_lightning.codecs.backend import TORCH
 from fl_lightning.codecs.payload import Payload, decode_plain, encode_count, part
 from fl_lightning.codecs.quantizers import at_width
+from fl_lightning.data.batches import row_major
 from fl_lightning.errors import RunError
 from fl_lightning.link.meter import Traffic, coding
-from fl_lightning.models.split import ENCODER, as_input, halves, output_shape, output_width
+from fl_lightning.models.build import place
+from fl_lightning.models.custom import in_training
+from fl_lightning.models.devices import at_precision, own_device
+from fl_lightning.models.optimizer import build_optimizer, clip_gradients
+from fl_lightning.models.split import (
+    ENCODER,
+    as_input,
+    halves,
+    output_shape,
+    output_width,
+    with_own_norms,
+)
 from fl_lightning.models.tensors import Tensors, assign, copy_of, tensors_of, trained_names
 from fl_lightning.models.transfers import to_device, to_host
 from fl_lightning.seeding import Draw
@@ -29,16 +41,56 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.split import SplitSettings
 from fl_lightning.tasks.base import build_task
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.activations import CutFormat, SentBatch
-from fl_lightning.wire.fronts import Fronts
 from fl_lightning.wire.links import Links
-from fl_lightning.wire.roster import Roster, reading
+from fl_lightning.wire.messages import Roster, reading
+from fl_lightning.wire.split import CutFormat, Fronts, SentBatch, label_bytes
 
 from .averaging import WeightedMean
 from .base import FederatedStrategy, Metrics, Replies
-from .split_back import Back
-from .split_losses import calibrated, calibration_offsets
-from .split_reductions import reductions
+
+
+def calibration_offsets(counts: Tensor, tau: float, floor: float) -> Tensor:
+    """Return τ · n_c^(−¼) for a client's class counts (Zhang et al., 2022)."""
+    return tau * counts.float().clamp(min=floor) ** -0.25
+
+
+def calibrated(scores: Tensor, offsets: Tensor) -> Tensor:
+    """Only a task with classes has offsets."""
+    return scores - offsets if offsets.numel() else scores
+
+
+class Back:
+    """The server's half of the model, and its optimizer.
+
+    All widths share its weights, but each has its own BatchNorms, as in slimmable networks.
+    """
+
+    def __init__(self, config: Config, layers: nn.Sequential, widths: Sequence[int]) -> None:
+        self._settings, self.device = config.train, own_device(config.engine)
+        place(layers, self.device, config.model)
+        self._row_major = config.model.is_own
+        self._backs = nn.ModuleDict({str(width): with_own_norms(layers) for width in widths})
+        self._optimizer = build_optimizer(in_training(self._backs).parameters(), config.train)
+
+    def __call__(self, activations: Tensor, width: int) -> Tensor:
+        activations = row_major(activations) if self._row_major else activations
+        with at_precision(self.device, self._settings.precision):
+            return cast(Tensor, self._backs[str(width)](activations)).float()
+
+    def step(self, loss: Tensor, lr_factor: float) -> None:
+        settings = self._settings
+        lr = settings.lr if settings.server_lr == "auto" else settings.server_lr
+        loss.backward()
+        clip_gradients(self._backs.parameters(), settings)
+        self._optimizer.step(lr * lr_factor)
+
+    def tensors(self, width: int) -> Tensors:
+        return tensors_of(self._backs[str(width)])
+
+    def state(self) -> Tensors:
+        """Return the live tensors that a checkpoint saves and restores."""
+        momentum = self._optimizer.state()
+        return tensors_of(self._backs) | {f"momentum.{key}": m for key, m in momentum.items()}
 
 
 @dataclass(frozen=True)
@@ -240,3 +292,48 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         raise TypeError("a split round has many exchanges: call run_round, not Strategy.start")
+
+
+def reductions(
+    config: Config,
+    task: TaskSpec,
+    roster: Roster,
+    traffic: Traffic,
+    front_values: int,
+    shape: Sequence[int],
+) -> dict[str, Any]:
+    """Return how much less a run sent than plain `sfl` would have, for the same clients and rounds.
+
+    `front_values` is the size of a front without a bottleneck, `shape` that of its output.
+    """
+    channels = shape[-1]
+    example_bytes, target_bytes = 4 * math.prod(shape), label_bytes(build_task(task))
+
+    def examples(clients: Collection[int]) -> int:
+        each = {k: sum(config.train.batch_sizes(roster.sizes[k])) for k in clients}
+        return sum(count * traffic.turns("uplink", k) for k, count in each.items())
+
+    def overall(clients: Collection[int]) -> float | None:
+        fronts = sum(traffic.turns("uplink", k) + traffic.turns("downlink", k) for k in clients)
+        steps = examples(clients) * (2 * example_bytes + target_bytes)
+        plain = 4 * front_values * fronts + steps + traffic.total(None, clients, "counts")
+        return _ratio(plain, traffic.total(None, clients))
+
+    def of_activations(clients: Collection[int]) -> float | None:
+        sent = sum(traffic.total("uplink", clients, kind) for kind in ("activations", "positions"))
+        return _ratio(examples(clients) * example_bytes, sent)
+
+    groups = Links(config).groups
+    slowest = next(group for group, clients in enumerate(groups) if clients)
+    return {
+        "saving": overall(range(config.data.clients)),
+        "nominal_reduction": cast(SplitSettings, config.method).nominal_reduction(
+            slowest, channels
+        ),
+        "measured_reduction": overall(groups[slowest]),
+        "activation_reductions": [of_activations(clients) for clients in groups],
+    }
+
+
+def _ratio(plain: int, sent: int) -> float | None:
+    return plain / sent if sent else None

@@ -27,7 +27,7 @@ from fl_lightning.plugins.loading import import_object
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.reader import read_config
 from fl_lightning.wire.bitplanes import CodedTensor
-from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.messages import Roster
 
 
 class Bench:
@@ -91,7 +91,7 @@ def split_rounds(bench: Bench) -> Iterator[None]:
     server = import_object(config.row.strategy)(config, data.task, bench.model, roster)
     server.counts = {client: data.class_counts(client) for client in clients}
     joined = import_object("strategies.split:JoinedBatch")
-    offsets = import_object("strategies.split_losses:calibration_offsets")
+    offsets = import_object("strategies.split:calibration_offsets")
     order = sorted(clients, key=server.width_of.__getitem__)
     fronts = [narrowed(halves(bench.model)[0], server.width_of[client]) for client in order]
     optimizers = [Sgd(front.parameters(), config.train) for front in fronts]

@@ -21,8 +21,7 @@ from fl_lightning.models.tensors import Tensors
 from fl_lightning.tasks.base import Outcomes
 from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.wire.flower_private import FIRST_NODE_ID, Run, act_as_server, set_message_id
-from fl_lightning.wire.grids import BaseGrid
-from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.messages import BaseGrid, Roster
 
 CALL_BYTES = 64_000_000
 """One call carries as many messages as this holds float32 models, and always one."""

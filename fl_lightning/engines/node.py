@@ -17,8 +17,7 @@ from fl_lightning.errors import DIVERGED, InputError
 from fl_lightning.link.meter import coding_time
 from fl_lightning.link.store import Store
 from fl_lightning.wire.flower_private import ErrorCode
-from fl_lightning.wire.messages import from_record, reply, round_of
-from fl_lightning.wire.roster import introduction
+from fl_lightning.wire.messages import from_record, introduction, reply, round_of
 
 if TYPE_CHECKING:
     from clients.base import Client

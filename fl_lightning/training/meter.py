@@ -11,10 +11,15 @@ from fl_lightning.engines.base import Engine
 from fl_lightning.errors import RunError
 from fl_lightning.link.meter import Traffic
 from fl_lightning.link.store import Scratch, Stored
-from fl_lightning.wire.grids import BaseGrid
 from fl_lightning.wire.links import Links
-from fl_lightning.wire.messages import coding_seconds_of, from_record, reply, requests
-from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.messages import (
+    BaseGrid,
+    Roster,
+    coding_seconds_of,
+    from_record,
+    reply,
+    requests,
+)
 
 
 class Meter(BaseGrid):

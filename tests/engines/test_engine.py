@@ -7,8 +7,7 @@ from fl_lightning.engines import base
 from fl_lightning.engines.base import pin
 from fl_lightning.models.build import build_model
 from fl_lightning.wire import flower_private
-from fl_lightning.wire.messages import from_record, reply, requests, to_record
-from fl_lightning.wire.roster import Roster, introduction
+from fl_lightning.wire.messages import Roster, from_record, introduction, reply, requests, to_record
 from tests.jobs import finish, outcome, small_run, small_training
 
 

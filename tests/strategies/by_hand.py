@@ -6,7 +6,7 @@ from torch import nn
 from fl_lightning.codecs.payload import encode_count, encode_number
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.messages import Roster
 from tests.jobs import small_config
 
 

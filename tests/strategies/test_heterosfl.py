@@ -4,14 +4,8 @@ from math import log
 
 import pytest
 import torch
-from fl_lightning.strategies.heterosfl import shared_losses
-from fl_lightning.strategies.split import JoinedBatch
-from fl_lightning.strategies.split_losses import (
-    calibrated,
-    calibration_offsets,
-    distillation_over,
-    under_represented,
-)
+from fl_lightning.strategies.heterosfl import distillation_over, shared_losses, under_represented
+from fl_lightning.strategies.split import JoinedBatch, calibrated, calibration_offsets
 
 from fl_lightning.settings.split import HeteroSFLSettings
 from fl_lightning.tasks.base import build_task, kl_divergence

@@ -14,7 +14,7 @@ from fl_lightning.models.split import ENCODER, halves, output_shape
 from fl_lightning.seeding import Draw
 from fl_lightning.tasks.base import build_task
 from fl_lightning.tasks.spec import TaskSpec
-from fl_lightning.wire.activations import CutFormat, SentBatch, select
+from fl_lightning.wire.split import CutFormat, SentBatch, select
 from tests.jobs import finish, record_payloads, small_config, small_run, small_training
 
 CNN = {"model.widths": [16, 8], "model.cut": 1, "data.clients": 4, "network.shares": [0.5, 0.5]}

@@ -37,7 +37,7 @@ from fl_lightning.flower.compression.legacy import CompressedLegacyStrategy
 from fl_lightning.flower.compression.options import Options
 from fl_lightning.flower.compression.records import weight_of
 from fl_lightning.wire.flower_private import ErrorCode, make_message
-from fl_lightning.wire.grids import BaseGrid
+from fl_lightning.wire.messages import BaseGrid
 
 _CARRY_MODELS = (MessageType.TRAIN, MessageType.EVALUATE)
 

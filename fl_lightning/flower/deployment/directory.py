@@ -11,8 +11,7 @@ from flwr.serverapp import Grid
 from fl_lightning.errors import InputError
 from fl_lightning.flower.deployment.job_description import JobDescription
 from fl_lightning.wire.flower_private import ErrorCode
-from fl_lightning.wire.messages import to_record
-from fl_lightning.wire.roster import read_introduction
+from fl_lightning.wire.messages import read_introduction, to_record
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from fl_lightning.flower.deployment.job_description import RESTARTED, JobDescrip
 from fl_lightning.models.build import build_model
 from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.wire.flower_private import FIRST_NODE_ID, ErrorCode
-from fl_lightning.wire.roster import Roster
+from fl_lightning.wire.messages import Roster
 
 log = logging.getLogger(__name__)
 

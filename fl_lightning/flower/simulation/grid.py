@@ -21,7 +21,7 @@ from fl_lightning.wire.flower_private import (
     act_as_server,
     set_message_id,
 )
-from fl_lightning.wire.grids import BaseGrid
+from fl_lightning.wire.messages import BaseGrid
 
 
 class AppActor:

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from fl_lightning import CompressedStrategy, CompressionMod
 from fl_lightning.wire.flower_private import act_as_server
-from fl_lightning.wire.grids import BaseGrid
+from fl_lightning.wire.messages import BaseGrid
 
 
 class InProcess(BaseGrid):

@@ -18,7 +18,7 @@ from fl_lightning.flower.deployment.own_data import own_examples
 from fl_lightning.flower.deployment.run_config import read_job
 from fl_lightning.settings.methods import METHODS
 from fl_lightning.wire.flower_private import act_as_server, set_message_id
-from fl_lightning.wire.grids import BaseGrid
+from fl_lightning.wire.messages import BaseGrid
 from tests.jobs import SMALL, outcome, read_metrics, small_config, small_job, small_run, words
 
 RUN_IDS = itertools.count(100)
