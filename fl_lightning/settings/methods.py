@@ -87,6 +87,13 @@ METHODS = {
     "topk": _preset("topk", "the largest values of each update"),
     "qsgd": _preset("qsgd", "updates quantized in steps of their L2 norm"),
     "thrift": _preset("thrift", "a fraction of a bit a parameter, both ways"),
+    "sparseloco": Method(
+        "strategies.sparseloco:SparseLoCo",
+        "clients.sparseloco:SparseLoCoClient",
+        whole_model.SparseLoCoSettings,
+        description="the largest values of each tile in 2 bits, relayed to all",
+        codec="codecs.sparseloco:LargestOfTiles",
+    ),
     "scaffold": Method(
         "strategies.scaffold:Scaffold",
         "clients.scaffold:ScaffoldClient",

@@ -92,6 +92,22 @@ class ThriftSettings(QuantizingSettings):
         return 2
 
 
+class SparseLoCoSettings(MethodSettings):
+    k: Annotated[int, Field(ge=1, le=4096)] = 128
+    """The values that are sent of each tile of 64 × 64."""
+    decay: Annotated[float, Field(ge=0, le=1)] = 0.95
+    """The share of what a worker has not sent that it keeps for the next round."""
+    lr: Positive = 1.0
+    """What the mean of the workers' messages is multiplied by."""
+
+    def coding(self, direction: Direction, codec: Any) -> Coding:
+        codec = codec if direction == "uplink" else "codecs.sparseloco:Relay"
+        return Coding(direction, codec, dict(self))
+
+    def models_kept(self, turns: int) -> float:
+        return 2
+
+
 class ScaffoldSettings(MethodSettings):
     def models_kept(self, turns: int) -> float:
         return 1
