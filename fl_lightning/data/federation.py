@@ -40,6 +40,8 @@ class Federation:
     file_notes: Mapping[str, str] = field(default_factory=dict)
     """For `--dry-run`: what became of each file or folder; `column_notes` likewise."""
     column_notes: Mapping[str, str] = field(default_factory=dict)
+    validation_owners: np.ndarray | None = None
+    """The client of each validation example, if those were held out of the clients' own."""
 
     @property
     def sizes(self) -> list[int]:
@@ -96,12 +98,14 @@ def load_federation(
     rows = _subset(config, "train_size", len(dataset.train))
     test_rows = np.sort(_subset(config, "test_size", len(dataset.test)))
     held_out = {"test": dataset.test[test_rows]}
+    validation_owners = None
     if settings.validation == "auto":
         held_out |= {"validation": dataset.validation} if dataset.validation else {}
     elif settings.validation:
         if dataset.train_is_test:
             raise InputError("data.validation: the server has no training examples to hold out")
         count = max(1, round(settings.validation * len(rows)))
+        validation_owners = None if dataset.owners is None else dataset.owners[rows[:count]]
         held_out["validation"], rows = dataset.train[rows[:count]], rows[count:]
     if settings.clients > len(rows):
         raise InputError(
@@ -122,6 +126,7 @@ def load_federation(
         dataset.doubt,
         dataset.file_notes,
         dataset.column_notes,
+        validation_owners,
     )
 
 

@@ -25,6 +25,7 @@ from fl_lightning.machine import available_memory
 from fl_lightning.models.build import build_model, meta_model, model_bytes, place
 from fl_lightning.models.custom import lightning_package
 from fl_lightning.models.devices import CPU, at_precision, gpu_memory_bytes, own_device
+from fl_lightning.models.personal import shared_and_local
 from fl_lightning.models.split import halves
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.seeding import Draw
@@ -71,6 +72,8 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     frozen = sum(p.nbytes for p in layers.parameters() if not p.requires_grad)
     turns = config.train.rounds
     kept, server = _pipeline_models(config)
+    local = sum(tensor.nbytes for tensor in shared_and_local(layers, config.model)[1].values())
+    kept += local / max(1, model)
     if lightning_package(layers):  # its optimizer is taken to be of Adam's kind
         kept += 2 * config.train.keeps_optimizer(clients, is_modules_own=True)
     elif not config.method.splits_model:
@@ -91,6 +94,7 @@ def estimate(config: Config, federation: Federation) -> Footprint:
     worker += 0 if has_gpus else (together - 1) * _MODELS_IN_A_TEAM * model
     server = (server + config.method.server_models(clients)) * model
     memory = _MODELS_IN_THE_SERVER * model + coding + (0 if on_disk else state)
+    memory += 3 * clients * local  # to test them, to save them, and those of the best round
     if config.method.splits_model:
         front, _ = halves(layers)
         # Each client holds a front, its gradient and momentum, and all batches are live at once.

@@ -134,7 +134,7 @@ def print_result(result: Result) -> None:
         lines["best"] = f"{best}, in round {summary['best_round']}, chosen on the validation set"
     lines |= {n: Score(n).text(summary[n]) for n in METRICS if n in summary and n != score.name}
     if (worst := summary.get(f"worst_{score.name}")) is not None:
-        lines["worst"] = f"{score.text(worst)}, on one client's own test set"
+        lines["worst"] = f"{score.text(worst)}, for one client"
     for way in ("uplink", "downlink"):
         bits = summary[f"{way}_bits_per_parameter"]
         # Frozen parameters count too, so an adapter's rate may be far below a hundredth.

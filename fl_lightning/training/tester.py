@@ -26,15 +26,12 @@ class Tester:
         self._engine, self._federation = engine, engine.job.federation
         self.scoring = plan_scoring(engine.job.config, self._federation)
         self.score = self.scoring.score
-        owners = self._federation.test_owners
-        clients = [] if owners is None else np.unique(owners[owners >= 0]).tolist()
-        self._rows_of = {client: np.flatnonzero(owners == client) for client in clients}
-        config = engine.job.config
+        self._rows_of, config = _rows_by_owner(self._federation.test_owners), engine.job.config
         self._personal = range(config.data.clients if config.model.local else 0)
         """The clients that have a model of their own."""
         if self._personal and not engine.keeps_state:
             raise InputError("model.local: the server has no client's own tensors to test with")
-        clients = clients or list(self._personal)
+        clients = list(self._rows_of or self._personal)
 
         name, validates = self.score.name, "validation" in self._federation.held_out
         self.main_columns = self.scoring.columns
@@ -51,7 +48,8 @@ class Tester:
         if not math.isfinite(values.get("loss", 0)):
             raise RunError("the global model's loss is NaN or infinite; try a smaller train.lr")
         if "validation" in self._federation.held_out:
-            figures = self._figures(models[""], "validation", {})[0]
+            rows_of = _rows_by_owner(self._federation.validation_owners if self._personal else None)
+            figures = self._figures(models[""], "validation", rows_of)[0]
             values |= {f"validation_{name}": value for name, value in figures.items()}
         if not math.isfinite(score := values.get(self.score.name, math.nan)):
             raise RunError(
@@ -138,6 +136,11 @@ class Tester:
     @cached_property
     def _task(self) -> Task:
         return build_task(self._federation.task)
+
+
+def _rows_by_owner(owners: np.ndarray | None) -> Rows:
+    clients = [] if owners is None else np.unique(owners[owners >= 0]).tolist()
+    return {client: np.flatnonzero(owners == client) for client in clients}
 
 
 def _mean(each: Sequence[Figures], weights: Sequence[int] | None = None) -> Figures:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning import LightningModule
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -30,12 +31,12 @@ def points(*pairs):
     return TensorDataset(*torch.tensor(pairs).T[:, :, None])
 
 
-def run_line(test, **more):
+def run_line(test, model=line, **more):
     """Client 0 has the point (1, 2), and client 1 has (1, −4). Each takes one step a round."""
     job = {"method.name": "fedavg", "task.name": "regression", "data.clients": 2}
     job |= {"train.rounds": 2, "train.lr": 0.1, "engine.name": "local", "model.local": "bias"}
     train = [points((1.0, 2.0), (1.0, 2.0)), points((1.0, -4.0), (1.0, -4.0))]
-    return fl_lightning.run("digits", job | more, model=line, data=(train, test))
+    return fl_lightning.run("digits", job | more, model=model, data=(train, test))
 
 
 def saved(result, file="model.safetensors"):
@@ -57,6 +58,36 @@ def test_a_client_with_test_rows_of_its_own_is_scored_on_those():
     row = run_line(tests, **{"task.score": "loss"}).metrics[-1]
     assert [row["loss_client_0"], row["loss_client_1"]] == pytest.approx([0.24**2, 0.52 / 2])
     assert row["loss"] == pytest.approx((0.24**2 + 0.52) / 3)
+
+
+def test_each_client_is_validated_on_rows_held_out_of_its_own():
+    result = run_line(points((0.0, 0.0), (0.0, 1.0)), **{"data.validation": 0.25})
+    # If client 0 gives up a row, w = −0.64 and its b = 0.8. If client 1 does, w = 0 and b = −1.44.
+    assert round(result.metrics[-1]["validation_loss"] ** 0.5, 4) in (1.84, 2.56)
+
+
+class LoggingLine(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.line = line()
+
+    def forward(self, x):
+        return self.line(x)
+
+    def training_step(self, batch):
+        return nn.functional.mse_loss(self(batch[0]).flatten(), batch[1].flatten())
+
+    def test_step(self, batch):
+        self.log("offset", self.line.bias.sum())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def test_a_lightning_module_tests_itself_with_each_clients_own():
+    tests = [points((0.0, 1.0)), points((0.0, -1.0), (0.0, -2.0))]
+    row = run_line(tests, LoggingLine, **{"model.local": "*.bias"}).metrics[-1]
+    assert row["offset"] == pytest.approx((0.76 - 2 * 1.4) / 3)
 
 
 def test_local_tensors_start_from_the_first_weights(tmp_path):
