@@ -108,7 +108,10 @@ class App:
     ) -> ClientApp:
         app, (x, y, *_) = ClientApp(mods=mods), examples
         order = y.reshape(len(y), -1)[:, 0].argsort() if self.is_sorted else torch.arange(len(y))
-        shards, loss_of = order.chunk(self.nodes), mse_loss if y.is_floating_point() else cross_entropy
+        shards, loss_of = (
+            order.chunk(self.nodes),
+            mse_loss if y.is_floating_point() else cross_entropy,
+        )
 
         @app.train()
         def train(message: Message, context: Context) -> Message:
@@ -122,7 +125,9 @@ class App:
                 optimizer.step()
             weights = model.state_dict()
             if self.personal:
-                own = {name: each for name, each in weights.items() if name.startswith(self.personal)}
+                own = {
+                    name: each for name, each in weights.items() if name.startswith(self.personal)
+                }
                 context.state["own"] = ArrayRecord(own)
             if round_ in self.wild.get(node, ()):
                 weights = {name: 1000 * each for name, each in weights.items()}

@@ -7,6 +7,7 @@ A client's store has a slot for each group of its copy and of its uplink's state
 says which of them belong to each request that it has answered.
 """
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from fl_lightning.codecs.payload import (
     decode_count,
     expect_length,
     part,
+    read_mask,
     read_plain,
 )
 from fl_lightning.codecs.spec import Role
@@ -55,6 +57,8 @@ class Received(NamedTuple):
     uplink: list[Any]
     """Each group's error and codec state, still where the store holds them."""
     floors: dict[str, float]
+    stiff: set[str]
+    """The tensors whose errors are not fed back."""
     stands_alone: bool
     """Whether the reply must depend on this round's change alone, and be good by itself."""
     is_repeat: bool
@@ -101,9 +105,9 @@ class ClientLink:
         if followed is None or uplink is None:
             return None
         weights, entry = followed[0], entry._replace(copy=followed[1])
-        floors = self._floors(payload)
+        floors, stiff = self._floors(payload), self._stiff(payload)
         received = Received(
-            weights, serial, base, entry, uplink, floors, stands_alone, serial in index
+            weights, serial, base, entry, uplink, floors, stiff, stands_alone, serial in index
         )
         self._remember(received, entry, store)
         return received
@@ -168,6 +172,12 @@ class ClientLink:
         expect_length(data, len(names := self.format.uplink.names), "the rates")
         return dict(zip(names, map(rate_of, data), strict=True))
 
+    def _stiff(self, payload: Payload) -> set[str]:
+        if (data := payload.get("stiff")) is None:
+            return set()
+        names = self.format.uplink.names
+        return set(itertools.compress(names, read_mask(data, (len(names),))))
+
     @coding()
     def reply(
         self,
@@ -187,6 +197,7 @@ class ClientLink:
                 changes = {n: difference(goal[n], base[n]) for n in coder.coded[number].shapes}
                 tolerances = {n: noise * energy(values) for n, values in changes.items()}
             error = past.get("error", {}) if feeds_back else {}
+            error = {name: each for name, each in error.items() if name not in received.stiff}
             return Draft(goal, base, base, error, past.get("state"), tolerances)
 
         floors, noise = received.floors, noise_at(CAREFUL_BITS["uplink"])

@@ -28,7 +28,12 @@ _USUAL_ABSENCE = 4
 """The rounds that one difference may span at the usual rate."""
 _LARGE_MODEL, _LONGEST_GAIN = 2**16, 2**13
 
-_MOST_HARM = 0.25
+_FREE_BITS, _MOST_FREE_RATE = 1024, 8
+"""A code of this length is no longer than its message's headers, so a tiny model gets it all."""
+
+_STIFF = 0.1
+"""The echo from which a tensor counts as stiff."""
+_MOST_HARM, _MOST_HARM_IF_STIFF = 0.25, 0.1
 """The share of a round's change that may be an echo of earlier noise."""
 _MEMORY = 0.7
 """The weight that a round's measurements keep in the next."""
@@ -64,7 +69,8 @@ def share_out(
     moved = {name: each for name, each in demands.items() if each.live and each.energy}
     if not (live := sum(each.live for each in moved.values())):
         return {}
-    bits = max(bits, min(bits * total / live, MOST_A_PASS))
+    free = min(_FREE_BITS / total, _MOST_FREE_RATE)
+    bits = max(bits, min(bits * total / live, MOST_A_PASS), free)
     # The changes of k rounds have about k times the energy of one. The rate makes up for its root.
     noise = noise_at(bits) / math.sqrt(max(1, rounds / _USUAL_ABSENCE))
     bits = bits_for(min(noise, _bearable_noise(demands, direction)))
@@ -120,6 +126,10 @@ class RateController:
     a personal layer it is nearly all, and the noise then feeds on itself. Each tensor gets the
     lowest rate at which c · `harm` stays small.
 
+    **Stiff tensors** are those with a large echo. Training puts their errors right by itself, so
+    feedback on the uplink would do so twice, and is left out. The server adds c · e back to their
+    replies, which removes most of the downlink's noise from the model.
+
     **The step.** Noise cancels in a mean, but not where replies are clipped, squared, ranked or
     selected. So each step of the server is compared with the mean reply. Unless a linear filter of
     the means explains it, the rates are `CAREFUL_BITS`. These do not depend on the replies, so that
@@ -128,6 +138,8 @@ class RateController:
 
     echoes: dict[str, list[float]] = field(default_factory=dict)
     """For each tensor, the sum of the measured echoes times their precision, and of that."""
+    stiff_echoes: dict[str, float] = field(default_factory=dict)
+    """As they stood when the last round ended."""
     clients: float = 1.0
     """How many equal replies would average out as much noise as the last round's did."""
     gain: float = 1.0
@@ -159,6 +171,10 @@ class RateController:
             self._sums[name] = [total + weight, squares + weight**2, weighted + weight * samples]
 
     @property
+    def stiff(self) -> Mapping[str, float]:
+        return {} if self.is_careful else self.stiff_echoes
+
+    @property
     def has_replies(self) -> bool:
         return bool(self._sums)
 
@@ -167,6 +183,8 @@ class RateController:
         sums = [each for each in self._sums.values() if each[0] > 0]
         self._sums = {}
         self.echoes = {name: [_MEMORY * x for x in own] for name, own in self.echoes.items()}
+        echoes = zip(self.echoes, self.echo_of([*self.echoes]).tolist(), strict=True)
+        self.stiff_echoes = {name: min(echo, 1) for name, echo in echoes if echo > _STIFF}
         if not sums:
             return
         rounding = energy(samples) * (8 * precision) ** 2
@@ -208,7 +226,8 @@ class RateController:
             return {}
         harms = np.array([harm(bits, self.clients, lanes) for bits in _RATES])
         echoes = self.gain * self.echo_of(names).clip(0, 2)
-        places = (echoes[:, None] * harms[:-1] > _MOST_HARM).sum(1)
+        most = np.array([_MOST_HARM_IF_STIFF if n in self.stiff else _MOST_HARM for n in names])
+        places = (echoes[:, None] * harms[:-1] > most[:, None]).sum(1)
         return dict(zip(names, (_RATES[places] * SHARE[direction]).tolist(), strict=True))
 
 

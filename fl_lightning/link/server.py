@@ -23,7 +23,7 @@ from fl_lightning.codecs.backend import (
     moved,
     to_numpy,
 )
-from fl_lightning.codecs.payload import Payload, borrow_plain, encode_count
+from fl_lightning.codecs.payload import Payload, borrow_plain, encode_count, write_mask
 from fl_lightning.codecs.spec import Role
 from fl_lightning.codecs.thrift.codec import rate_byte
 from fl_lightning.link.coder import Coder, Format
@@ -141,6 +141,8 @@ class ServerLink:
         floors, rates = self.floors("uplink"), {}
         if max(floors.values(), default=0) > (up.bits / 2 if up.has_rates else np.inf):
             rates = {"rates": bytes(rate_byte(floors[name]) for name in up.names)}
+        if up.coding.feedback == "ef" and (stiff := self.controller.stiff):
+            rates["stiff"] = write_mask(np.array([name in stiff for name in up.names]))
         requests = {}
         for client, serial in serials.items():
             (payload, copy, builds_on_copy), held = deliveries[client], holdings[client]
@@ -254,12 +256,14 @@ class ServerLink:
     def _measure(
         self, held: Copy, name: str, copy: Arrays, update: Arrays, is_change: bool
     ) -> np.ndarray:
-        """Note a tensor's echo, and return the samples of its version and of its change."""
+        """Note a tensor's echo and undo it, and return samples of its version and of its change."""
         is_exact = held.weights is held.version.weights
         version = copy[name] if is_exact else held.version.weights[name]
         if self.format.downlink.has_rates and not is_exact:
             change = update[name] if is_change else difference(update[name], version)
-            self.controller.note_echo(name, change, difference(copy[name], version))
+            self.controller.note_echo(name, change, noise := difference(copy[name], version))
+            if name in self.controller.stiff:
+                update[name] = moved(update[name], self.controller.stiff[name] * noise)
         start, end = samples_of(version), samples_of(update[name])
         return np.stack([start, end if is_change else end - start])
 
@@ -268,13 +272,14 @@ class ServerLink:
 
         Training has already put right some of the noise in the clients' copies, and the version
         then counts that twice. So where the lanes' errors are taken back slowly, half of their mean
-        is added.
+        is added, but for the tensors whose echo has been undone.
         """
-        weights, copies = self.version.weights, self._trained_from
+        weights, copies, stiff = self.version.weights, self._trained_from, self.controller.stiff
 
         def corrected(name: str) -> Array:
             values = weights[name]
-            for copy in copies if self.format.spec.roles[name] != Role.STATISTIC else ():
+            is_settled = name in stiff or self.format.spec.roles[name] == Role.STATISTIC
+            for copy in () if is_settled else copies:
                 error = copy.weights[name] - copy.version.weights[name]
                 values = values + error / (2 * len(copies))
             return values

@@ -83,7 +83,7 @@ def _bytes_of(content: RecordDict) -> bytes | None:
     return data
 
 
-_OF_A_RECORD = ("base", "key", "checksum", "rates", "alone", "state", "types", "layout")
+_OF_A_RECORD = ("base", "key", "checksum", "rates", "alone", "stiff", "state", "types", "layout")
 _OF_AN_ARRAY = (
     "codes/{}+",
     "rows/{}+",
