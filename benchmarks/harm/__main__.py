@@ -16,8 +16,9 @@ import torch
 
 from benchmarks.harm.jobs import TUNED
 from benchmarks.harm.kinds import Outcome
+from benchmarks.harm.later_jobs import LATER
 
-JOBS = TUNED
+JOBS = TUNED | LATER
 
 
 def outcome_of(name: str, seed: int, codec: dict[str, float] | None, file: Path) -> Outcome:
@@ -52,6 +53,7 @@ def main() -> int:
             mean_of([outcome_of(name, seed, codec, arguments.out) for seed in arguments.seeds])
             for codec in (None, {"bits": arguments.bits} if arguments.bits else {})
         )
+        ours = ours._replace(saving=ours.saving / plain.saving)
         passes = ours.is_near(plain) and (ours.saving >= 10 or ours.values < 10_000)
         scores = (f"{x.score:.3f}" if x.is_error else f"{x.score:.1f}%" for x in (plain, ours))
         cells = name, JOBS[name].about, f"{ours.values:,}", *scores, f"{ours.saving:.1f}×"

@@ -49,6 +49,8 @@ _SHORTEST_ROW = 4
 _ROUNDING_UNITS = 16
 """How far someone else's average of equal values may stray, in units of the last place."""
 _NOISY_BELOW = 0.9
+_ERROR_IF_STEERING = 0.1
+"""Of the energy that is to be sent."""
 
 
 def grouped(spec: ModelSpec, most: float = GROUP_VALUES) -> list[ModelSpec]:
@@ -128,6 +130,9 @@ class Coder:
     groups: list[ModelSpec]
     guards: bool = False
     """Whether the arrays are of someone else's app, and need `repairs`."""
+    steering: frozenset[str] = frozenset()
+    """Tensors that steer every step of training, such as control variates. Feedback would make
+    up for their errors too late, so each message leaves them little, whatever the codec."""
 
     def with_settings(self, **settings: Any) -> Self:
         coding = replace(self.coding, settings={**self.coding.settings, **settings})
@@ -176,7 +181,8 @@ class Coder:
             for number in numbers[::-1]:  # so that the first group is still at hand
                 demands |= self._demands(prepared(number))
             rates = share_out(self.bits, demands, self.coding.direction, effort.rounds)
-            rates = {name: max(bits, effort.floors.get(name, 0)) for name, bits in rates.items()}
+            for floors in effort.floors, dict.fromkeys(self.steering, bits_for(_ERROR_IF_STEERING)):
+                rates = {name: max(bits, floors.get(name, 0)) for name, bits in rates.items()}
         eagerness = effort.eagerness or EAGERNESS[self.coding.direction]
         for number in numbers:
             yield self._send(number, prepared(number), key, rates, eagerness)
@@ -237,16 +243,20 @@ class Coder:
             is_partial = self.has_rates and draft.tolerances is None
             share = eagerness * conveyed(rates.get(name, 0)) if is_partial else 1
             wanted[name] = plus_into(share * past, change[name])
-        if self.has_rates and draft.tolerances is not None:
-            rates = _rates_within(wanted, draft.tolerances)
+        tolerances = draft.tolerances
+        if self.has_rates and tolerances is not None:
+            rates = _rates_within(wanted, tolerances)
+        elif tolerances is None and self.coding.feedback == "ef":
+            steering = self.steering & wanted.keys()
+            tolerances = {name: _ERROR_IF_STEERING * energy(wanted[name]) for name in steering}
         if moving:
             masks = (~moving.get(n, np.ones(len(_as_rows(x)), bool)) for n, x in change.items())
             payload[group_part("rows", group)] = write_mask(np.concatenate([*masks]))
         context = self._context(number, key, self._backend(draft.goal), moving, rates)
         codes, decoded, state = self._encode(group, wanted, draft.state, context, moving)
         payload |= codes
-        if draft.tolerances is not None and not self.has_rates:
-            payload |= self._refinement(number, key, wanted, decoded, moving, draft.tolerances)
+        if tolerances and not self.has_rates:
+            payload |= self._refinement(number, key, wanted, decoded, moving, tolerances)
             decoded = self._refined(number, key, payload, decoded, moving)
         missed = {name: change[name] - values for name, values in decoded.items()}
         if names := self._statistics(number):
@@ -308,9 +318,11 @@ class Coder:
         tolerances: Mapping[str, float],
     ) -> Payload:
         """Where a codec of a fixed rate has missed too much, send the rest in Thrift's code."""
-        rest = _without_still_rows({n: x - decoded[n] for n, x in wanted.items()}, moving)
+        rest = {name: NUMPY.array(x - decoded[name]) for name, x in wanted.items()}
+        rest = _without_still_rows(rest, moving)
         if not any((rates := _rates_within(rest, tolerances)).values()):
             return {}
+        rates = dict.fromkeys(rest, 0.0) | rates
         context = Context(_key_of(key, number), self.coded[number], rates=rates)
         return {group_part("rest", self.groups[number]): Thrift().encode(rest, None, context)[0]}
 
@@ -413,7 +425,8 @@ class Coder:
         if (data := payload.get(group_part("rest", self.groups[number]))) is None:
             return change
         rest, _ = Thrift().decode(data, None, Context(_key_of(key, number), self.coded[number]))
-        return _without_still_rows({name: x + rest[name] for name, x in change.items()}, moving)
+        change = {name: x + backend_of(x).array(rest[name]) for name, x in change.items()}
+        return _without_still_rows(change, moving)
 
     def _decode_statistics(self, number: int, payload: Payload, base: Arrays) -> Arrays:
         if not (names := self._statistics(number)):
@@ -433,13 +446,14 @@ class Format(NamedTuple):
 
     @classmethod
     def of(
-        cls, spec: ModelSpec, uplink: Coding, downlink: Coding, seed: int, *, guards: bool = False
+        cls, spec: ModelSpec, uplink: Coding, downlink: Coding, seed: int, **traits: Any
     ) -> Self:
+        """`traits` are further fields of both `Coder`s."""
         codings = uplink, downlink
         codecs = [build_codec(coding.codec, coding.settings) for coding in codings]
         is_separable = all(codec.is_separable for codec in codecs if codec)
         groups = grouped(spec, GROUP_VALUES if is_separable else math.inf)
-        up, down = (Coder(*pair, groups, guards) for pair in zip(codings, codecs, strict=True))
+        up, down = (Coder(*pair, groups, **traits) for pair in zip(codings, codecs, strict=True))
         return cls(spec, up, down, seed)
 
     @property
@@ -479,7 +493,7 @@ def _without_still_rows(arrays: Arrays, moving: Arrays) -> Arrays:
 
 def _rates_within(arrays: Arrays, tolerances: Mapping[str, float]) -> dict[str, float]:
     """Return the rates that leave no more error than is tolerated: 0 where none is needed."""
-    energies = {name: energy(values) for name, values in arrays.items()}
+    energies = {name: energy(arrays[name]) for name in tolerances}
     return {
         name: bits_for(tolerances[name] / own) if own > tolerances[name] else 0
         for name, own in energies.items()

@@ -9,7 +9,9 @@ CONTROL = "control/"
 
 
 def link_format(config: Config, spec: ModelSpec) -> Format:
-    return Format.of(spec, config.coding("uplink"), config.coding("downlink"), config.seed)
+    controls = frozenset(name for name in spec.shapes if name.startswith(CONTROL))
+    codings = config.coding("uplink"), config.coding("downlink")
+    return Format.of(spec, *codings, config.seed, steering=controls)
 
 
 def serial_of(config: Config, round_: int, client: int) -> int:

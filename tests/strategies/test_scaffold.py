@@ -41,7 +41,7 @@ def test_it_finds_the_optimum_that_fedavg_drifts_from(more):
     assert more or weight_after(20, "fedavg") == pytest.approx(-0.24 / 1.32, abs=1e-3)
 
 
-@pytest.mark.parametrize("codec", ["fedpaq"])
+@pytest.mark.parametrize("codec", ["fedpaq", "thrift", "topk"])
 def test_it_learns_through_any_codec(codec):
     job = {"method.name": "scaffold", "data.train_size": 300, "data.partition": "dirichlet"}
     job |= {"model.widths": [16, 16], "train.rounds": 8, "train.batch_size": 16}
