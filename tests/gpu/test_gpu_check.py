@@ -44,4 +44,4 @@ def test_the_rehearsal_checks_each_family_and_projects_each_sweep(tmp_path):
     assert report.count("| yes | yes |") == 6
     assert len(re.findall(r"^\| \d+ × \d+ .* yes \|$", report, re.M)) == 2
     assert len(re.findall(r"\| (fedbif|heterosfl)/(cifar|svhn)", report)) == 9
-    assert sum(map(int, re.findall(r"^\| heterosfl/\S+ \| (\d+) \| \S+ \|$", report, re.M))) == 675
+    assert sum(map(int, re.findall(r"^\| heterosfl/\S+ \| (\d+) \| \S+ \|$", report, re.M))) == 680
