@@ -1,6 +1,7 @@
 """Who may import whom."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from importlib import metadata
@@ -51,6 +52,24 @@ def test_no_package_imports_one_beside_or_above_it(package):
     imported = imports_of(REPOSITORY / ("" if is_half else "fl_lightning") / package)
     ours = [name for name in imported if name.startswith("fl_lightning.")]
     assert [name for name in ours if not name.startswith(allowed)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {
+        ".".join(file.relative_to(REPOSITORY).with_suffix("").parts): file
+        for file in REPOSITORY.glob("fl_lightning/*/**/*.py")
+    }
+    graph = {
+        module: {each for name in imports_of(file) for each in (name, name.rpartition(".")[0])}
+        for module, file in files.items()
+    }
+    assert "fl_lightning.link.coder" in graph["fl_lightning.link.server"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_link_needs_neither_torch_nor_flower():
+    loaded = loaded_after("import fl_lightning.link.client")
+    assert {"torch", "flwr", "ray"}.isdisjoint(loaded)
 
 
 def test_each_private_api_is_used_in_one_file():
@@ -134,8 +153,9 @@ def small_install():
     return {name for name, _ in found} | {"fl-lightning"}
 
 
-def test_compressing_an_app_needs_only_the_small_install():
-    small = small_install()
+@pytest.mark.parametrize("more", [set(), {"numba", "llvmlite"}], ids=["alone", "with numba"])
+def test_compressing_an_app_needs_only_the_small_install(more):
+    small = small_install() | more
     absent = [
         module
         for module, packages in metadata.packages_distributions().items()
@@ -147,5 +167,6 @@ def test_compressing_an_app_needs_only_the_small_install():
         "from fl_lightning.settings.pipeline import CODECS\n"
         "from tests.flower.compression.apps import Walk\n"
         "for codec in list(CODECS)[1:]:\n"
-        "    assert Walk.of(w=(40, 40)).run(codec=codec, rounds=3).traffic.saving > 1"
+        "    assert Walk.of(w=(40, 40)).run(codec=codec, rounds=3).traffic.saving > 1\n"
+        "assert Walk.of(w=(300, 300)).run(rounds=3).missed() < 0.4"
     )

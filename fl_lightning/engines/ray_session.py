@@ -23,7 +23,6 @@ from fl_lightning.errors import InputError
 from fl_lightning.offline import confine_ray, ray_is_confined
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.engine import EngineSettings
-from fl_lightning.settings.split import SplitSettings
 from fl_lightning.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ def uses_ray(config: Config) -> bool:
     """
     if config.engine.name != "ray":
         return False
-    if not isinstance(config.method, SplitSettings) or uses_cluster(config.engine):
+    if not config.method.splits_model or uses_cluster(config.engine):
         return True
     placement = place_workers(config, [this_machine(config)], shared=False)
     return len(placement.nodes) > 1 or not placement.gpus_each

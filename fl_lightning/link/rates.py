@@ -184,7 +184,7 @@ class RateController:
         self._sums = {}
         self.echoes = {name: [_MEMORY * x for x in own] for name, own in self.echoes.items()}
         echoes = zip(self.echoes, self.echo_of([*self.echoes]).tolist(), strict=True)
-        self.stiff_echoes = {name: min(echo, 1) for name, echo in echoes if echo > _STIFF}
+        self.stiff_echoes = {name: min(echo, 2) for name, echo in echoes if echo > _STIFF}
         if not sums:
             return
         rounding = energy(samples) * (8 * precision) ** 2

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from fl_lightning.errors import InputError
 from fl_lightning.plugins.fingerprints import code_fingerprints
-from fl_lightning.plugins.references import is_reference, short_name
+from fl_lightning.plugins.references import is_reference, name_key, short_name
 from fl_lightning.runs import migrate
 from fl_lightning.runs.checkpoint_files import newest_checkpoint
 from fl_lightning.runs.layout import (
@@ -34,6 +34,8 @@ from fl_lightning.runs.layout import (
 from fl_lightning.runs.record import Record, encode_summary, file_sha256, read_record
 from fl_lightning.runs.result import Result, Row
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.entries import flatten
+from fl_lightning.settings.pipeline import PARTS
 
 _MARK = "# The settings of the fl-lightning run in this folder.\n"
 _CONTENTS = ("config.toml", METRICS, SUMMARY, RECORD, MODEL, BEST, CHECKPOINTS)
@@ -328,3 +330,22 @@ def fingerprints(config: Config) -> dict[str, str]:
 def _cached_sha256(path: Path, _changed_at: int) -> str:
     """A sweep's runs mostly start from the same file."""
     return file_sha256(path)
+
+
+def require_same_settings(stored: Mapping[str, Any], config: Config, *, may_extend: bool) -> None:
+    now, then = deciding_settings(config.to_dict()), deciding_settings(stored)
+    # A user's method may have gained a setting. A whole new table makes it another run.
+    tables = {key: None for key in map(name_key, PARTS) if key in now}
+    for key, before in (tables | then).items():
+        if now.get(key) == before or (may_extend and key in ENDS):
+            continue
+        also = (
+            ", train.round_timeout, train.min_replies, train.patience and train.rounds"
+            if may_extend
+            else ""
+        )
+        given, had = flatten(config.to_dict()).get(key), flatten(stored).get(key, before)
+        raise InputError(
+            f"{key} = {json.dumps(given)}: the run has {json.dumps(had)}, and only "
+            f"engine.*, data.root{also} can be given"
+        )

@@ -24,10 +24,9 @@ from fl_lightning.errors import InputError
 from fl_lightning.link.store import Lazy
 from fl_lightning.runs import migrate
 from fl_lightning.runs.checkpoint_files import CHECKPOINT_FORMAT, ZIP_ERRORS
-from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.folder import RunFolder, require_same_settings
 from fl_lightning.runs.layout import CHECKPOINTS, checkpoint_path, checkpoint_paths, replacing
 from fl_lightning.training.loop import Training
-from fl_lightning.training.reopening import require_same_settings
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,6 @@ Torch is imported only to rebuild a model or a summary from a checkpoint.
 """
 
 import itertools
-import json
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,16 +12,13 @@ from typing import Any
 import safetensors
 
 from fl_lightning.errors import InputError, RunError
-from fl_lightning.plugins.references import name_key
 from fl_lightning.runs.checkpoint_files import CheckpointFile, newest_checkpoint
-from fl_lightning.runs.folder import ENDS, RunFolder, deciding_settings
+from fl_lightning.runs.folder import ENDS, RunFolder, deciding_settings, require_same_settings
 from fl_lightning.runs.layout import MEASURES, METRICS, MODEL, RECORD, SUMMARY, DamagedError
 from fl_lightning.runs.migrate import former_values
 from fl_lightning.runs.record import Record, encode_metrics, encode_summary, write_record
 from fl_lightning.settings.config import Config
-from fl_lightning.settings.entries import flatten
 from fl_lightning.settings.files import read_toml
-from fl_lightning.settings.pipeline import PARTS
 from fl_lightning.settings.reader import read_config
 
 log = logging.getLogger(__name__)
@@ -65,25 +61,6 @@ def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend
             "present value, to go on all the same"
         )
     return config
-
-
-def require_same_settings(stored: Mapping[str, Any], config: Config, *, may_extend: bool) -> None:
-    now, then = deciding_settings(config.to_dict()), deciding_settings(stored)
-    # A user's method may have gained a setting. A whole new table makes it another run.
-    tables = {key: None for key in map(name_key, PARTS) if key in now}
-    for key, before in (tables | then).items():
-        if now.get(key) == before or (may_extend and key in ENDS):
-            continue
-        also = (
-            ", train.round_timeout, train.min_replies, train.patience and train.rounds"
-            if may_extend
-            else ""
-        )
-        given, had = flatten(config.to_dict()).get(key), flatten(stored).get(key, before)
-        raise InputError(
-            f"{key} = {json.dumps(given)}: the run has {json.dumps(had)}, and only "
-            f"engine.*, data.root{also} can be given"
-        )
 
 
 def trusted_summary(folder: RunFolder) -> dict[str, Any]:
