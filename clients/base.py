@@ -1,7 +1,7 @@
 """What every client is: a function from a payload to a payload."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar, cast
 
 import torch
@@ -48,6 +48,12 @@ class Client(ABC, Generic[S]):
             _, local = shared_and_local(self.model, self.config.model)
             self.memory.put(LOCAL, read_plain(first, local))
         return rest
+
+    def preview(
+        self, payload: Payload, round_: int, shard: Shard, state: Store
+    ) -> Mapping[str, Tensor] | None:
+        """Return the model that a strategy's `preview` leads to, if this client can tell."""
+        return None
 
     @abstractmethod
     def respond(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Payload:

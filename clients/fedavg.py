@@ -40,6 +40,12 @@ class FedAvgClient(WholeModelClient[S]):
             return STALE
         return self.answer(received, payload, round_, shard, state)
 
+    def preview(
+        self, payload: Payload, round_: int, shard: Shard, state: Store
+    ) -> Mapping[str, Tensor] | None:
+        received = self.receive(payload, round_, shard, state)
+        return received.weights if received else None
+
     def receive(self, payload: Payload, round_: int, shard: Shard, state: Store) -> Received | None:
         """Return the model that a payload leads to, or None if the client lacks its base."""
 

@@ -85,6 +85,8 @@ def resume_observed(
         config = reopen_config(folder, overrides, may_extend=True)
         if restore(folder, config):
             return folder.result()
+        if folder.is_served:
+            raise InputError(f"the run in {path} has real sites, and needs {folder.way_on}")
         if folder.read_summary().get("resumable") is False:
             raise InputError(f"the run in {path} cannot go on: Flower's nodes held its clients")
         config.engine.require_installed()

@@ -83,6 +83,13 @@ class FederatedStrategy(Strategy, Generic[S]):
     def exchange(self, round_: int, grid: Grid, payloads: Mapping[int, Payload]) -> Replies:
         return self._opened(grid.send_and_receive(self._requests(round_, payloads)))
 
+    def preview(self, round_: int) -> Mapping[int, Payload]:
+        """Return the next round's requests ahead of time, if they can be known.
+
+        Real sites test the model that they carry. Without them, they are sent it in float32.
+        """
+        return {}
+
     def spill_to(self, folder: Path | None) -> None:
         """Take note of a folder for files that need not outlast the process."""
 

@@ -63,6 +63,7 @@ class FedAvg(DifferenceStrategy[S]):
         self.moving = set() if is_plain else {*self.format.spec.names(Role.PARAMETER), *up.names}
         """The tensors whose changes are averaged. Of the others, the values are."""
         self._scratch, self._tickets = Scratch(), dict[int, Ticket]()
+        self._previewed: dict[int, Mapping[int, Payload]] = {}
         self._code_bytes: dict[str, list[int]] = {}
         rated = [f"{way}_rate" for way in DIRECTIONS if getattr(self.format, way).has_rates]
         self.columns = (*(_WIDTH_COLUMNS if _quantizer(up) else ()), *rated, *self.columns)
@@ -93,6 +94,8 @@ class FedAvg(DifferenceStrategy[S]):
         if self.config.train.buffer:
             free = {self.roster.client_at[node] for node in grid.get_node_ids()}
             self.busy = set(range(self.config.data.clients)) - free
+        if payloads := self._previewed.pop(round_, None):
+            return self.aggregate(round_, self.exchange(round_, grid, payloads))
         return super().run_round(round_, grid)
 
     def discount(self, client: int) -> float:
@@ -107,6 +110,10 @@ class FedAvg(DifferenceStrategy[S]):
         for payload in payloads.values():
             self._count_codes("downlink", payload)
         return payloads
+
+    def preview(self, round_: int) -> Mapping[int, Payload]:
+        self._previewed = {round_: self.downlink(round_, self.participants(round_))}
+        return self._previewed[round_]
 
     def forget(self, client: int) -> None:
         self.link.forget(client)

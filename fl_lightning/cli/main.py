@@ -11,6 +11,7 @@ import fl_lightning
 from fl_lightning.api import resume_observed
 from fl_lightning.cli.exits import run_command
 from fl_lightning.cli.report import report
+from fl_lightning.cli.sites import join, serve
 from fl_lightning.cli.sweep import sweep
 from fl_lightning.errors import InputError
 from fl_lightning.machine import lasting_objects
@@ -112,6 +113,8 @@ def resume(path: Folder, words: Overrides = None, tensorboard: Tensorboard = Fal
     print_result(result)
 
 
+app.command()(serve)
+app.command()(join)
 app.command()(sweep)
 app.command()(report)
 

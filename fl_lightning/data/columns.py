@@ -25,6 +25,7 @@ from fl_lightning.tasks.detection import mean_and_deviation
 FEW_VALUES = 20
 """Up to this many different numbers may well be codes for categories."""
 HASHED_WORDS = 1024
+AN_ID = "an id, so no input"
 _NUMBER_GAPS = r"|n/?a|nan|null|none|\?|-+|–|—|\.|#[a-z/0]+[!?]?"
 _CURRENCY = "[$€£¥₹]"
 _DECORATION = rf"{_CURRENCY}|(?<!\d)\s|\s(?!\d)|[\s'’](?=\d{{3}}(?!\d))"
@@ -226,10 +227,11 @@ def fit_encoding(name: str, values: Values, *, keeps_rare: bool) -> Encoding | N
         known = values[~np.isnan(values)]
         mean, std = mean_and_deviation(known)
         return {"name": name, "mean": mean, "std": std, "has_gaps": len(known) < len(values)}
-    # In the order of their first rows, so that another spelling gives the same inputs.
     codes, names = pd.factorize(values)
     counts = np.bincount(codes[codes >= 0])
-    kept, lone = names[counts > (0 if keeps_rare else 1)].tolist(), (counts == 1).sum()
+    # The commonest first, so that another spelling gives the same inputs, and sites can agree.
+    order, lone = np.argsort(-counts, kind="stable"), (counts == 1).sum()
+    kept = names[order[counts[order] > (0 if keeps_rare else 1)]].tolist()
     if not keeps_rare and (not kept or lone > max(FEW_VALUES, counts.sum() / 2)):
         raise ValueError(
             f"most values of {name} occur only once, such as {names[counts.argmin()]!r:.40}; name "

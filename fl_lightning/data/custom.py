@@ -25,13 +25,17 @@ STACKED_BYTES = 2_000_000_000
 """Examples of more than this are read from the Dataset for each batch, and not held."""
 
 
-def read_own(config: Config, node: int | None = None, *, keeps_labels: bool = False) -> Dataset:
-    """For a `node` with data of its own, read only what it trains on.
+def read_own(
+    config: Config, node: int | None = None, *, keeps_labels: bool = False, with_tests: bool = False
+) -> Dataset:
+    """For a `node` with data of its own, read only what it trains on, unless `with_tests`.
 
     Batches have class numbers of int64, unless the model `keeps_labels` in the Dataset's form.
     """
     with error_context("data.name", config.data.name), Draw(config.seed, "data").as_every_default():
-        parts = parts_of(_given(config), config.data, node)
+        parts = parts_of(_given(config), config.data, None if with_tests else node)
+        if with_tests and node is not None:
+            parts = parts.of_client(node, config.data.clients)
         if is_table(parts.train[0], config):
             from fl_lightning.data.tables import from_frames
 

@@ -67,6 +67,8 @@ class Dataset:
     """Whether only one of the two was read, and stands in for the other."""
     fit: Callable[..., tuple[TaskSpec, Encoder]] | None = None
     """Of a table, whose `inputs` are only row numbers: fits an encoder to the training rows."""
+    columns: Callable[[], dict[str, Any]] | None = None
+    """Of a table: reads the values of each input column, for all rows."""
     labelling: Mapping[str, Any] = field(default_factory=dict)
     """Of our images: the fields of their `TaskSpec` that the pixels do not decide."""
     doubt: str = ""

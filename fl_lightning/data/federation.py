@@ -1,7 +1,7 @@
 """A data set divided for one job: the clients' shares, the validation set and the test set."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, cast
@@ -95,6 +95,11 @@ def load_federation(
     else:
         fills_alpha = stored.fills_alpha if stored else True
         dataset = read_dataset(settings, spare, config.task.name, fills_alpha=fills_alpha)
+    return divide(config, dataset, stored)
+
+
+def divide(config: Config, dataset: Dataset, stored: TaskSpec | None = None) -> Federation:
+    settings = config.data
     rows = _subset(config, "train_size", len(dataset.train))
     test_rows = np.sort(_subset(config, "test_size", len(dataset.test)))
     held_out = {"test": dataset.test[test_rows]}
@@ -140,7 +145,8 @@ def _fitted(
         return dataset.task, lambda examples: examples
     images = cast(Tensor, train.inputs)
     _, height, width, _ = images.shape
-    task = TaskSpec(height, width, dataset.classes, *_pixel_statistics(images), **dataset.labelling)
+    scale = pixel_statistics(pixel_sums(images))
+    task = TaskSpec(height, width, dataset.classes, *scale, **dataset.labelling)
     if task.name != "regression":
         return task, lambda examples: examples
     task = with_target_scale(task, train.labels)
@@ -196,12 +202,18 @@ def _subset(config: Config, key: str, available: int) -> np.ndarray:
     return order if size == "all" else order[:size]
 
 
-def _pixel_statistics(images: Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Return each channel's mean and deviation, from exact counts so that any machine agrees."""
+def pixel_sums(images: Tensor) -> list[list[int]]:
+    """Return each channel's count, sum and sum of squares."""
+    counts = (
+        torch.bincount(each.reshape(-1), minlength=256).tolist() for each in images.unbind(-1)
+    )
+    return [[sum(n * v**p for v, n in enumerate(own)) for p in range(3)] for own in counts]
+
+
+def pixel_statistics(sums: Iterable[Sequence[int]]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return each channel's mean and deviation, from exact sums so that any machine agrees."""
     means, deviations = [], []
-    for channel in images.unbind(-1):
-        counts = torch.bincount(channel.reshape(-1), minlength=256).tolist()
-        total, first, second = (sum(n * v**p for v, n in enumerate(counts)) for p in range(3))
+    for total, first, second in sums:
         means.append(first / total / 255)
         deviations.append((second * total - first**2) ** 0.5 / total / 255 or 1.0)
     return tuple(means), tuple(deviations)

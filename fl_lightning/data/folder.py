@@ -35,6 +35,7 @@ def read_folder(settings: DataSettings, spare: str | None, *, fills_alpha: bool 
     """Unless it `fills_alpha`, a transparent pixel keeps the colour that is stored for it."""
     folders = subfolders(settings.root)
     alone = spare == "test" or (spare == "train" and folders.keys().isdisjoint(TRAIN_NAMES))
+    alone |= spare == "optional" and folders.keys().isdisjoint(TEST_NAMES)
     usual = TEST_NAMES if alone and spare == "train" else TRAIN_NAMES
     if not (first := next((name for name in usual if name in folders), None)):
         raise ValueError(f"it has no folder {usual[0]}; the layout is train|test/<class>/*")

@@ -43,6 +43,17 @@ class Parts:
     """The `collate_fn` of each split's loader, where that is not torch's default."""
     source: Source | None = None
 
+    def of_client(self, client: int, clients: int) -> "Parts":
+        """Return one client's own, if there is a part for each of the `clients`, or else all."""
+        if not self.is_split or len(self.train) != clients:
+            return self
+
+        def own(split: list[Any]) -> list[Any]:
+            return [split[client]] if len(split) == clients else split
+
+        test = own(self.test) if self.has_client_tests else self.test
+        return Parts(own(self.train), test, validation=own(self.validation))
+
     def owners(self, config: Config, train: Sequence[str], test: Sequence[str]) -> Owners:
         """`train` and `test` hold each example's entry in `data.client_column`, if there is one."""
         if config.data.partition == "natural" and len(train):

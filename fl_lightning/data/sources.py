@@ -29,7 +29,10 @@ def read_dataset(
     *,
     fills_alpha: bool = True,
 ) -> Dataset:
-    """The `spare` split, "train" or "test", may be missing from an `npz` file or a `folder`."""
+    """The `spare` split, "train" or "test", may be missing from an `npz` file or a `folder`.
+
+    A spare test split is not read. With "optional" it is, if it is there.
+    """
     try:
         match settings.name:
             case "digits":
@@ -42,7 +45,8 @@ def read_dataset(
                 dataset = read_published(settings.name, settings.root)
         if (name := dataset.labelling.get("name", "classification")) != task != "auto":
             raise InputError(f"task.name = {task}: {settings.name} has one class for each image")
-        classes, may_have_one = list(dataset.classes), spare == "test" or name != "classification"
+        classes = list(dataset.classes)
+        may_have_one = spare in ("test", "optional") or name != "classification"
         if len(classes) < 2 and not may_have_one:
             raise ValueError(f"a classifier needs two classes or more, but there is only {classes}")
         return dataset
@@ -93,7 +97,8 @@ def _npz(settings: DataSettings, spare: str | None, task: str) -> Dataset:
         labelled = [split for split, names in keys.items() if all(names)]
         chosen = {"train": "train"} if "train" in labelled else {}
         chosen |= {} if spare == "test" else choose_splits(labelled, settings.takes_validation)
-        if alone := bool(spare) and spare not in chosen and bool(chosen):
+        spare = "test" if spare == "optional" and "train" in chosen else spare
+        if alone := spare in ("train", "test") and spare not in chosen and bool(chosen):
             chosen = dict.fromkeys(("train", "test"), next(iter(chosen.values())))
         if not chosen.keys() >= {"train", "test"}:
             raise ValueError(

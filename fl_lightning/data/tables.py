@@ -45,8 +45,11 @@ def _naming(source: str) -> Iterator[None]:
         raise InputError(f"{source}{getattr(error, 'strerror', None) or error}") from None
 
 
-def from_files(config: Config, *, holds_out: bool = True) -> Dataset:
-    """Without `holds_out`, all rows are for training, as on a node with a file of its own."""
+def from_files(config: Config, *, holds_out: bool = True, with_tests: bool = False) -> Dataset:
+    """Without `holds_out`, all rows are for training, as on a node with a file of its own.
+
+    `with_tests`, it still reads the test and validation files that there are.
+    """
     settings, source = config.data, f"data.root = {config.data.root}: "
     texts = [name for name in (*settings.text, settings.messages) if name]
     verbatim = [*(texts or _TEXT_COLUMNS * _takes_text(config)), *settings.categorical]
@@ -79,7 +82,8 @@ def from_files(config: Config, *, holds_out: bool = True) -> Dataset:
             log.warning("%s has no %s, so it is not used", files[name][0], targets[0])
         return not unlabelled
 
-    chosen = choose_splits(files if holds_out else (), settings.takes_validation, is_labelled)
+    offered = files if holds_out or with_tests else ()
+    chosen = choose_splits(offered, settings.takes_validation, is_labelled)
     test, validation = ([frames[chosen[s]]] if s in chosen else [] for s in ("test", "validation"))
     parts = Parts([train], test, validation=validation)
     dataset = from_frames(parts, config, holds_out=holds_out, source=source)
@@ -173,7 +177,8 @@ def from_frames(parts: Parts, config: Config, *, holds_out: bool, source: str = 
         if task.has_classes:  # a long tail has a few classes that only one split shows
             check_classes(task.classes, labels[:test_start], labels[test_start:], tolerated=0.05)
     rows = Examples.from_numpy(np.arange(end), labels)
-    inputs = [name for name, use in uses.items() if use == _INPUT]
+    names = [name for name, use in uses.items() if use == _INPUT]
+    inputs = _Inputs(table, names, roles, task, config, mark, source)
     dataset = Dataset(
         rows[:test_start],
         rows[test_start:test_end],
@@ -181,7 +186,8 @@ def from_frames(parts: Parts, config: Config, *, holds_out: bool, source: str = 
         task,
         *owners,
         validation=rows[test_end:] if parts.validation else None,
-        fit=_Inputs(table, inputs, roles, task, config, mark, source).fit,
+        fit=inputs.fit,
+        columns=inputs.read_all,
         column_notes=uses,
     )
     return dataset if parts.test or not holds_out else dataset.with_test_set(config.seed)
@@ -209,7 +215,7 @@ def _uses(frame: pd.DataFrame, roles: _Roles, config: Config) -> dict[str, str]:
     for name in filter(_ID.fullmatch, uses.keys() - {*roles.categorical}):
         values = frame[name].dropna()
         if values.is_unique and not (values.dtype.kind == "f" and (values % 1).any()):
-            uses[name] = "an id, so no input"
+            uses[name] = columns.AN_ID
     uses |= dict.fromkeys(roles.texts, "tokens" if _takes_text(config) else _INPUT)
     uses |= dict.fromkeys(roles.ignored, "ignored") | dict.fromkeys(roles.client, "the client")
     return uses | dict.fromkeys(roles.targets, "a target")
@@ -291,9 +297,18 @@ class _Inputs:
         return task, encode
 
     def _read(self, name: str, known: columns.Encoding | None) -> columns.Values:
-        if name not in self.table:
+        if not (own := name if name in self.table else match_name(name, self.table.columns)):
             raise ValueError(f"it has no column {name}")
-        return columns.read_column(self.table[name], self.mark, self.config.data.missing, known)
+        return columns.read_column(self.table[own], self.mark, self.config.data.missing, known)
+
+    def _read_as_named(self, name: str) -> columns.Values:
+        if name in self.roles.texts:
+            return self._read(name, {"words": columns.HASHED_WORDS})
+        return self._read(name, {"categories": []} if name in self.roles.categorical else None)
+
+    def read_all(self) -> dict[str, columns.Values]:
+        with _naming(self.source):
+            return {name: self._read_as_named(name) for name in self.names}
 
     def _fitted(self, rows: np.ndarray) -> tuple[dict[str, Any], tuple[columns.Encoding, ...]]:
         """Read every input column, so that one error can name all that are in doubt."""
@@ -301,12 +316,12 @@ class _Inputs:
         for name in self.names:
             is_named = name in self.roles.categorical
             try:
+                values[name] = self._read_as_named(name)
                 if name in self.roles.texts:
                     encodings[name] = {"name": name, "words": columns.HASHED_WORDS}
-                    values[name] = self._read(name, encodings[name])
-                    continue
-                values[name] = self._read(name, {"categories": []} if is_named else None)
-                if encoding := columns.fit_encoding(name, values[name][rows], keeps_rare=is_named):
+                elif encoding := columns.fit_encoding(
+                    name, values[name][rows], keeps_rare=is_named
+                ):
                     encodings[name] = encoding
             except ValueError as error:
                 doubts.append(str(error))

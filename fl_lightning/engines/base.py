@@ -61,6 +61,8 @@ class Engine(BaseGrid):
 
     keeps_state = True
     """Whether the clients' state is here to be saved, so that a run can be resumed."""
+    holds_data = True
+    """Whether the job's federation has the clients' examples. Real nodes keep theirs."""
 
     def __init__(self, job: Job, workers: int, run: Run | None = None) -> None:
         super().__init__(run or act_as_server())

@@ -13,7 +13,7 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from fl_lightning.data.batches import Shard
-from fl_lightning.errors import DIVERGED, InputError
+from fl_lightning.errors import DIVERGED, InputError, ShareableError
 from fl_lightning.link.meter import coding_time
 from fl_lightning.link.store import Store
 from fl_lightning.wire.flower_private import ErrorCode
@@ -25,14 +25,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class ShareableError(InputError):
-    """A node's error whose text says nothing of its data, so that the server may be told."""
-
-
 def short_cause(error: BaseException) -> str:
     """Say what kind of thing went wrong, in words that can hold no cell, path or line of code."""
     if isinstance(error, ShareableError):
-        return str(error)
+        return error.shared
     if isinstance(error, FloatingPointError):
         return DIVERGED
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

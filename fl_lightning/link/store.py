@@ -212,6 +212,12 @@ class Store:
         self.drop(slot)
         return value
 
+    def fork(self) -> "Store":
+        """Return a store with the same values, whose slots can change without touching these."""
+        fork = Store(self._scratch)
+        fork._slots, fork._put_away = dict(self._slots), set(self._put_away)
+        return fork
+
     def dump(self, slot: str) -> bytes:
         return dump_tree(self.get(slot))
 

@@ -17,6 +17,8 @@ from fl_lightning.settings.engine import EngineSettings
 
 log = logging.getLogger(__name__)
 
+SHORTAGES = (OSError, MemoryError, torch.OutOfMemoryError)
+"""What goes wrong with a machine, and not with its job."""
 CPU = torch.device("cpu")
 
 

@@ -232,10 +232,14 @@ def final_layer(output: Tensor, task: TaskSpec) -> str:
 
 
 def federation_for(
-    config: Config, *, may_lack_train: bool = False, recorded: dict[str, Any] | None = None
+    config: Config,
+    *,
+    may_lack_train: bool = False,
+    recorded: dict[str, Any] | None = None,
+    load: Callable[..., Federation] = load_federation,
 ) -> Federation:
     """Load a job's data, with its task in the form that its model calls for."""
-    federation = load_federation(config, may_lack_train=may_lack_train, recorded=recorded)
+    federation = load(config, may_lack_train=may_lack_train, recorded=recorded)
     if not config.model.is_own:
         return federation
     try:
@@ -251,11 +255,9 @@ def federation_for(
     if is_users and task.name in ("classification", NO_TASK) and not task.label_shape:
         if width == 1 and task.outputs not in (1, 2) and config.task.name == "auto":
             settings = config.task.model_copy(update={"name": "regression"})
-            federation = load_federation(
-                config.model_copy(update={"task": settings}), recorded=recorded
-            )
+            federation = load(config.model_copy(update={"task": settings}), recorded=recorded)
         elif has_own_step and config.data.is_own and task.has_classes and width in (None, 1):
-            federation = load_federation(config, keeps_labels=True)
+            federation = load(config, keeps_labels=True)
 
     task, trial.federation = federation.task, federation
     if recorded:  # a stored run goes on with the tensors and the scores that it had

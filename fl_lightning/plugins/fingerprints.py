@@ -28,11 +28,11 @@ def _sources(name: str, own: Any) -> list[bytes]:
         if where == GIVEN:
             return [inspect.getsource(defined).encode()]
         file = where if where.endswith(".py") else inspect.getfile(import_module(where))
-        return sorted(path.read_bytes() for path in _with_imports(Path(file)))
+        return sorted(path.read_bytes() for path in with_imports(Path(file)))
     return []
 
 
-def _with_imports(file: Path) -> set[Path]:
+def with_imports(file: Path) -> set[Path]:
     """Return the file and all that it imports from its own folder, directly or not."""
     files, unread, root = {file}, [] if is_installed(str(file)) else [file], import_root(file)
     while unread:

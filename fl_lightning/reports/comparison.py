@@ -15,7 +15,7 @@ from fl_lightning.reports.groups import (
     key_named,
     saving_at,
 )
-from fl_lightning.reports.measures import ReportOptions, measures
+from fl_lightning.reports.measures import ReportOptions, final_score, measures
 from fl_lightning.reports.published import Published, published
 from fl_lightning.reports.runs import Run, common_score
 
@@ -81,6 +81,15 @@ class Comparison:
         if paper := published(group.settings, name):
             text += f" [{paper.value:g}]"
         return Figure(text, mean, deviation, len(known), paper)
+
+    def of_column(self, group: Group, column: str) -> Figure:
+        """Return the final figure of a column that is like the score's, such as a client's."""
+        measure = self.measures[self.score.name]
+        found = (final_score(column, self.score, self.options.last, run) for run in group.runs)
+        if not (known := [value for value in found if value is not None]):
+            return Figure("-")
+        mean, deviation = fmean(known), stdev(known) if known[1:] else None
+        return Figure(measure.write(mean, deviation), mean, deviation, len(known))
 
     def _mean(self, group: Group, name: str) -> float:
         return self.figure(group, name).mean or 0

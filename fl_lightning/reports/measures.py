@@ -163,7 +163,7 @@ def measures(options: ReportOptions, score: Score, columns: Collection[str]) -> 
         return Measure(title, of, "%" if like.is_share else "", is_precise=not like.is_share)
 
     def final(column: str, like: Score = score) -> Callable[[Run], float | None]:
-        return partial(_final, column, _scale(like), options.last)
+        return partial(final_score, column, like, options.last)
 
     found = {score.name: of_scores(score.title, final(score.name))}
     for other in map(Score, (*METRICS, "loss")):
@@ -208,8 +208,8 @@ def _scale(score: Score) -> int:
     return 100 if score.is_share else 1
 
 
-def _final(column: str, scale: int, last: int, run: Run) -> float | None:
-    values = [scale * value for row in run.rows if (value := row.get(column)) is not None]
+def final_score(column: str, like: Score, last: int, run: Run) -> float | None:
+    values = [_scale(like) * value for row in run.rows if (value := row.get(column)) is not None]
     return fmean(values[-last:]) if values else None
 
 

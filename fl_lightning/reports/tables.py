@@ -64,7 +64,31 @@ def tables(comparison: Comparison) -> dict[str, Table]:
         laid_out["curves"] = _of_curves(comparison)
     if comparison.columns or asked:
         laid_out["all-measures"] = _listed(comparison, list(comparison.groups[0].keys), found)
+    if of_clients := _of_clients(comparison):
+        laid_out["by-client"] = of_clients
     return laid_out
+
+
+def _of_clients(comparison: Comparison) -> Table | None:
+    """Return the score on each client's or site's own test set, where they have any."""
+    score, groups = comparison.score, comparison.groups
+    prefix, firsts = f"{score.name}_client_", (run.rows[0] for g in groups for run in g.runs)
+    clients = {
+        int(key.removeprefix(prefix)) for row in firsts for key in row if key.startswith(prefix)
+    }
+    if not clients:
+        return None
+    names = {"Pooled": score.name} | {str(k): f"{prefix}{k}" for k in sorted(clients)}
+    columns = [
+        Column(
+            (group.title() or score.title,),
+            [comparison.of_column(group, name) for name in names.values()],
+            comparison.measures[score.name].unit,
+        )
+        for group in groups
+    ]
+    caption = f"The {score.noun} on all test examples together, and on each client's or site's own."
+    return Table(caption, [Column(("Client",), list(names))], columns)
 
 
 def _of_curves(comparison: Comparison) -> Table:

@@ -24,7 +24,12 @@ from fl_lightning.runs.layout import as_csv, replacing
 from fl_lightning.settings.fields import as_text
 
 _GENERATOR = b'<meta name="generator" content="fl-lightning report">'
-_TITLES = {"table": "Results", "curves": "Methods at several rates", "all-measures": "All measures"}
+_TITLES = {
+    "table": "Results",
+    "curves": "Methods at several rates",
+    "all-measures": "All measures",
+    "by-client": "Each client or site",
+}
 _FILES = (
     "index.html",
     "runs.csv",

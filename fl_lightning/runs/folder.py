@@ -23,6 +23,7 @@ from fl_lightning.runs.layout import (
     MEASURES,
     METRICS,
     MODEL,
+    PUBLIC_KEYS,
     RECORD,
     RUN_FORMAT,
     SUMMARY,
@@ -30,6 +31,7 @@ from fl_lightning.runs.layout import (
     as_csv,
     damage_error,
     replacing,
+    resume_command,
 )
 from fl_lightning.runs.record import Record, encode_summary, file_sha256, read_record
 from fl_lightning.runs.result import Result, Row
@@ -102,6 +104,15 @@ class RunFolder:
     def scratch(self) -> Path:
         """Holds clients' state between rounds, while the run lasts."""
         return self.path.absolute() / "scratch"
+
+    @property
+    def is_served(self) -> bool:
+        return (self.path / PUBLIC_KEYS).exists()
+
+    @property
+    def way_on(self) -> str:
+        """What goes on with the run."""
+        return "the same `fl-lightning serve`" if self.is_served else resume_command(self.path)
 
     def read_summary(self) -> dict[str, Any]:
         """Return summary.json, or nothing if the run was stopped before it wrote one."""
@@ -282,6 +293,12 @@ class RunFolder:
 
     def write_config(self, config: Config) -> None:
         self.write("config.toml", (_MARK + config.to_toml()).encode())
+
+    def restart(self, config: Config) -> None:
+        """Begin again with other settings, in a folder whose run has done no round."""
+        for name in (SUMMARY, METRICS):
+            (self.path / name).unlink(missing_ok=True)
+        self.write_config(config)
 
     def clear_scratch(self) -> None:
         for spill_folder in self.scratch.glob("fl-*"):

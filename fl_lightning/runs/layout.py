@@ -18,6 +18,10 @@ MEASURES = "measures.json"
 METRICS = "metrics.csv"
 MODEL = "model.safetensors"
 RECORD = "record.json"
+SITES = "sites"
+"""The folder of what only the server of real sites has."""
+PUBLIC_KEYS = f"{SITES}/keys.json"
+AGREEMENT = f"{SITES}/agreement.json"
 SUMMARY = "summary.json"
 
 

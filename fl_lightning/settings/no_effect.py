@@ -154,6 +154,14 @@ ON_FLOWERS_RUNTIME = (
         "each of Flower's nodes holds one client; it needs `fl-lightning run`",
     ),
 )
+ON_SITES = (
+    *ON_FLOWERS_RUNTIME,
+    Rule(
+        ("data.partition", "data.alpha"),
+        lambda job: (job.data.is_own or job.data.is_users_files) and not job.data.client_column,
+        "each site trains on its own --data",
+    ),
+)
 
 
 def _has_own_halves(job: Config) -> bool:

@@ -180,6 +180,10 @@ def with_target_scale(spec: TaskSpec, targets: Tensor) -> TaskSpec:
 
 
 def mean_and_deviation(values: np.ndarray) -> tuple[float, float]:
+    return rounded_scale(values.mean(), values.std())
+
+
+def rounded_scale(mean: float, deviation: float) -> tuple[float, float]:
     """Return both to 12 digits, on which machines agree. As in scikit-learn, a constant has 1."""
-    mean, deviation = (float(f"{figure:.12g}") for figure in (values.mean(), values.std()))
+    mean, deviation = (float(f"{figure:.12g}") for figure in (mean, deviation))
     return mean, deviation if deviation > 1e-12 * abs(mean) else 1.0

@@ -33,6 +33,8 @@ from fl_lightning.training.loop import Training
 def evaluate(folder: RunFolder, config: Config, threads: int | None = None) -> dict[str, Any]:
     """Measure the run's models, and also keep the measures in its folder, for reports."""
     record = folder.checked_record()
+    if folder.is_served:
+        raise InputError(f"the data of {folder.path} is at its sites; metrics.csv has their scores")
     if config.engine.device == "cuda":  # a run from a GPU can be measured where there is none
         engine = config.engine.model_copy(update={"device": "auto"})
         config = config.model_copy(update={"engine": engine})

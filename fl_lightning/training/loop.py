@@ -99,7 +99,7 @@ class Training:
         self.last_round_seconds = 0.0
         self._began = time.perf_counter()
 
-        self.tester = tester = Tester(engine, list(self.strategy.models()))
+        self.tester = tester = self._open_tester(list(self.strategy.models()))
         self._best = BestRound(tester.score)
         self._groups = dict(enumerate(self.links.groups, 1)) if len(self.links.groups) > 1 else {}
         self.columns = [
@@ -111,6 +111,9 @@ class Training:
             *(f"{way}_bytes_group_{group}" for group in self._groups for way in DIRECTIONS),
             *tester.client_columns,
         ]
+
+    def _open_tester(self, suffixes: list[str]) -> Tester:
+        return Tester(self.engine, suffixes)
 
     @property
     def finished(self) -> bool:

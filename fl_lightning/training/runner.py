@@ -1,8 +1,8 @@
 """A run from its start or its last checkpoint to its end, through whatever goes wrong."""
 
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import torch
 
@@ -13,12 +13,12 @@ from fl_lightning.engines.ray_session import uses_cluster, uses_ray
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError, RunError, WorkerLostError
 from fl_lightning.machine import keep_freed_memory
-from fl_lightning.models.devices import check_gpus, torch_settings_restored
+from fl_lightning.models.devices import SHORTAGES, check_gpus, torch_settings_restored
 from fl_lightning.models.inspection import inspect_model
 from fl_lightning.models.probing import federation_for
 from fl_lightning.plugins.references import short_name
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.layout import BEST, RECORD, as_csv, checkpoint_paths, resume_command
+from fl_lightning.runs.layout import BEST, RECORD, as_csv, checkpoint_paths
 from fl_lightning.runs.model_file import encode_models
 from fl_lightning.runs.record import write_record
 from fl_lightning.runs.result import Observer, Result
@@ -33,7 +33,6 @@ from fl_lightning.training.summary import client_table, inexact_changes, summari
 log = logging.getLogger(__name__)
 
 DEATHS_IN_A_ROW = 3
-_SHORTAGES = (OSError, MemoryError, torch.OutOfMemoryError)
 Opener = Callable[[Job], AbstractContextManager[Engine]]
 
 
@@ -57,9 +56,18 @@ def train(
     try:
         with sigterm_as_interrupt(), ExitStack() as stack:
             engine, checkpoints = _prepared(config, folder, observer, is_deployed, opener, stack)
-            return _Run(engine, folder, checkpoints, observer, loggers or Loggers()).finish()
-    except _SHORTAGES as error:
+            return Run(engine, folder, checkpoints, observer, loggers or Loggers()).finish()
+    except SHORTAGES as error:
         raise RunError(f"could not start: {error}") from error
+
+
+@contextmanager
+def computing(config: Config) -> Iterator[None]:
+    """Set this process up for a job's arithmetic."""
+    with torch_settings_restored(config.engine):
+        torch.set_num_threads(config.engine.threads)
+        keep_freed_memory()
+        yield
 
 
 def _prepared(
@@ -70,11 +78,9 @@ def _prepared(
     opener: Opener,
     stack: ExitStack,
 ) -> tuple[Engine, Checkpoints]:
-    stack.enter_context(torch_settings_restored(config.engine))
+    stack.enter_context(computing(config))
     if not (is_deployed or uses_cluster(config.engine)):
         check_gpus(config.engine)
-    torch.set_num_threads(config.engine.threads)
-    keep_freed_memory()
     observer.preparing(f"reading {short_name(config.data.name)}")
     federation = federation_for(config, may_lack_train=is_deployed, recorded=folder.recorded_task())
     config = inspect_model(config, federation, is_new=folder.is_new)
@@ -96,7 +102,7 @@ def _prepared(
     return stack.enter_context(opener(job)), Checkpoints(folder, footprint.checkpoint)
 
 
-class _Run:
+class Run:
     def __init__(
         self,
         engine: Engine,
@@ -104,7 +110,9 @@ class _Run:
         checkpoints: Checkpoints,
         observer: Observer,
         loggers: Loggers,
+        loop: type[Training] = Training,
     ) -> None:
+        self._loop = loop
         self.engine, self.folder, self.observer = engine, folder, observer
         self.checkpoints, self.loggers = checkpoints, loggers
         engine.time_limit = engine.job.config.train.time_limit(0)
@@ -123,17 +131,17 @@ class _Run:
     def _restored(self) -> Training:
         """Return the server as it was at the last sound checkpoint, or else at the start."""
         is_new = not checkpoint_paths(self.folder.path)
-        training = Training(self.engine, is_new=is_new)
+        training = self._loop(self.engine, is_new=is_new)
         self.folder.require_same_model(training.model_fingerprint)
         self.checkpoints.restore(training)
-        return training if is_new or training.rows else Training(self.engine)
+        return training if is_new or training.rows else self._loop(self.engine)
 
     def finish(self) -> Result:
         config = self.training.config
         try:
             self._write_status("running")
             self.folder.write_config(config)
-            if self.engine.keeps_state:  # real nodes keep their data to themselves
+            if self.engine.holds_data:
                 self.folder.write(
                     "clients.csv", as_csv(client_table(config, self.engine.job.federation))
                 )
@@ -150,15 +158,15 @@ class _Run:
             with suppress(OSError):
                 self._write_status("interrupted")
             if self.engine.keeps_state:
-                log.info("stopped; to go on: %s", resume_command(self.folder.path))
+                log.info("stopped; to go on: %s", self.folder.way_on)
             raise
         except Exception as error:
             message = f"round {min(len(self.training.rows) + 1, config.train.rounds)}: {error}"
-            if isinstance(error, _SHORTAGES) and self.engine.keeps_state:
-                message += f"; when that is mended: {resume_command(self.folder.path)}"
+            if isinstance(error, SHORTAGES) and self.engine.keeps_state:
+                message += f"; when that is mended: {self.folder.way_on}"
             with suppress(OSError):
                 self._write_status("failed", message)
-            if isinstance(error, (RunError, InputError, *_SHORTAGES)):
+            if isinstance(error, (RunError, InputError, *SHORTAGES)):
                 raise RunError(message) from error
             raise
         result = self.folder.result()

@@ -31,8 +31,9 @@ class Tester:
         """The clients that have a model of their own."""
         if self._personal and not engine.keeps_state:
             raise InputError("model.local: the server has no client's own tensors to test with")
-        clients = list(self._rows_of or self._personal)
+        self._name_columns(suffixes, list(self._rows_of or self._personal))
 
+    def _name_columns(self, suffixes: Sequence[str], clients: Sequence[int]) -> None:
         name, validates = self.score.name, "validation" in self._federation.held_out
         self.main_columns = self.scoring.columns
         self.further_columns = [

@@ -1,4 +1,4 @@
-"""All that we use of Flower's private API, which is the reason that Flower is pinned."""
+"""Flower's private API, which is the reason that Flower is pinned. `flower.sites` has the rest."""
 
 import time
 from collections.abc import Mapping

@@ -29,7 +29,7 @@ _THE_APPS_OWN_ERRORS = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CL
 
 
 class FlowerEngine(LocalEngine):
-    keeps_state = False
+    keeps_state = holds_data = False
 
     def __init__(self, job: Job, grid: Grid) -> None:
         Engine.__init__(self, job, workers=1, run=grid.run)

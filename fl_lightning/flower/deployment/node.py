@@ -11,7 +11,8 @@ from flwr.app import Context, Message, MessageType, RecordDict
 
 from fl_lightning.data.batches import Normalise, Shard
 from fl_lightning.data.examples import Examples
-from fl_lightning.engines.node import Node, ShareableError
+from fl_lightning.engines.node import Node
+from fl_lightning.errors import ShareableError
 from fl_lightning.flower.deployment.job_description import RESTARTED, JobDescription
 from fl_lightning.flower.deployment.own_data import own_examples
 from fl_lightning.flower.deployment.run_config import read_job

@@ -9,8 +9,7 @@ from fl_lightning.data.custom import read_own
 from fl_lightning.data.examples import Examples
 from fl_lightning.data.images import FULL_WINDOW
 from fl_lightning.data.sources import read_dataset
-from fl_lightning.engines.node import ShareableError
-from fl_lightning.errors import InputError
+from fl_lightning.errors import InputError, ShareableError
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.tasks import TaskSettings
 from fl_lightning.tasks.detection import standardised

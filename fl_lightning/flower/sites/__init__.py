@@ -1,0 +1,1 @@
+"""Real sites: `fl-lightning serve` and `fl-lightning join`."""
