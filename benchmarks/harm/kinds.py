@@ -94,8 +94,9 @@ class App:
         if codec is not None:
             strategy = fl_lightning.CompressedStrategy(strategy, **codec)
             mods.insert(0, fl_lightning.CompressionMod(**codec))
-        grid = InProcess(self._client_app(mods, model, examples, seed), self.nodes)
-        grid.seen = _Forgetful()
+        grid = InProcess(
+            self._client_app(mods, model, examples, seed), self.nodes, keeps_messages=False
+        )
         end = strategy.start(grid, ArrayRecord(model.state_dict()), self.rounds).arrays
         states = grid.states.values() if self.personal else [RecordDict()]
         scores = [score_of(_loaded(model, end, state), examples) for state in states]
@@ -143,11 +144,6 @@ class App:
             return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
         return app
-
-
-class _Forgetful(list[Any]):
-    def append(self, _: Any) -> None:
-        """Keep no message, since a large model's would fill the memory."""
 
 
 def _loaded(model: nn.Module, arrays: ArrayRecord, state: RecordDict) -> nn.Module:

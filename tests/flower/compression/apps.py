@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,9 +16,10 @@ from fl_lightning.wire.messages import BaseGrid
 
 
 class InProcess(BaseGrid):
-    def __init__(self, app, nodes=4):
+    def __init__(self, app, nodes=4, keeps_messages=True):
         super().__init__(act_as_server(), range(10, 10 + nodes))
-        self.app, self.states, self.seen, self.lose = app, {}, [], lambda message: False
+        self.app, self.states, self.lose = app, {}, lambda message: False
+        self.seen = [] if keeps_messages else deque(maxlen=0)
 
     def send_and_receive(self, messages, *, timeout=None):
         replies = []
