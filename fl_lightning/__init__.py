@@ -11,7 +11,7 @@ import lazy_loader as _lazy_loader
 
 import fl_lightning.offline as _offline
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if _typing.TYPE_CHECKING:
     from clients.custom import CustomClient as Client

@@ -26,7 +26,7 @@ def test_links_between_pages_lead_somewhere():
 
     links = [
         (page.parent / (target or page.name), anchor)
-        for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")]
+        for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")]
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text())
     ]
     assert len(links) > 5

@@ -11,6 +11,8 @@ import fl_lightning
 from fl_lightning.codecs.trees import load_tree
 from fl_lightning.link.coder import Coder
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.sweeps.file import read_sweep
+from fl_lightning.sweeps.plan import plan
 from fl_lightning.training.evaluation import evaluate
 from fl_lightning.training.reopening import reopen_config
 from tests.jobs import REPOSITORY, read_metrics
@@ -65,10 +67,27 @@ def test_a_run_that_was_stopped_midway_goes_on_from_its_checkpoint():
 def test_a_stored_sweep_is_finished_and_gives_the_table_that_it_gave(cli, monkeypatch):
     monkeypatch.setattr("fl_lightning.reports.writing.plots", lambda _: [])
     copy("format-2/sweep")
-    plan = cli("sweep", STORED / "sweep.toml", "--out", "run", "--dry-run")[1]
-    assert plan.count("finished") >= 4
+    states = cli("sweep", STORED / "sweep.toml", "--out", "run", "--dry-run")[1]
+    assert states.count("finished") >= 4
     table = cli("report", "run")[1]
     assert all(cell in table for cell in ("18.3 ± 2.4", "15.8 ± 5.9", "-2.5 ± 3.5", "28.7×"))
+
+
+def test_a_stored_sweep_keeps_the_defaults_that_it_began_with():
+    copy("format-2/sweep")
+    cases = """
+        base = "digits"
+        [cases.method]
+        old = { method.name = "topk", train.optimizer = "adamw" }
+        told = { method = { name = "topk", dense_up_to = 7 } }
+        signs = { method.name = "fedavg", downlink.codec = "signsgd" }
+    """
+    Path("more.toml").write_text(cases)
+    old, told, signs = (run.config for run in plan(read_sweep("more.toml"), {}, Path("run")))
+    assert (old.method.error_feedback, old.method.dense_up_to) == (False, 0)
+    assert old.train.keep_optimizer is False
+    assert (told.method.dense_up_to, signs.downlink.step) == (7, 0.005)
+    assert plan(read_sweep("more.toml"), {}, Path("new"))[0].config.method.error_feedback
 
 
 @pytest.mark.parametrize("name", ["format-1/thrift", "format-2/thrift-sampled"])

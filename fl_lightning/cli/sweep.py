@@ -63,10 +63,10 @@ def sweep(
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs {jobs}: must be at least 1")
     definition = read_sweep(file)
-    planned = plan(definition, parse_overrides(words or []))
+    folder = out.expanduser() if out else Path("runs", definition.name.replace("/", "-"))
+    planned = plan(definition, parse_overrides(words or []), folder)
     _require_reportable(definition, planned)
     mine = shard_of(planned, shard) if shard else planned
-    folder = out.expanduser() if out else Path("runs", definition.name.replace("/", "-"))
     require_usable(folder)
     review_new_runs([run.config for run in planned])
     if dry_run:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import safetensors
 
+from fl_lightning.errors import InputError
 from fl_lightning.plugins.references import is_reference
 from fl_lightning.runs.layout import (
     BEST,
@@ -26,6 +27,8 @@ from fl_lightning.runs.layout import (
 from fl_lightning.runs.record import Record, file_sha256
 from fl_lightning.runs.result import Row, without_empty_savings
 from fl_lightning.settings.entries import flatten
+from fl_lightning.settings.files import read_toml
+from fl_lightning.settings.pipeline import DIRECTIONS
 from fl_lightning.settings.tasks import Score
 
 if TYPE_CHECKING:
@@ -109,6 +112,30 @@ def comparable_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     if settings["train.keep_optimizer"] == "auto" and is_our_sgd:
         settings["train.keep_optimizer"] = False
     return settings
+
+
+def began_earlier(sweep: Path) -> bool:
+    """Return whether a sweep's folder holds a run of an earlier release."""
+    for path in sweep.glob("*/config.toml"):
+        with suppress(InputError):
+            if "warmup_steps" not in read_toml(path).get("train", ["warmup_steps"]):
+                return True
+    return False
+
+
+def former_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults that an earlier release would have given a job, where they differ."""
+    settings, former = comparable_settings(config), {}
+    if settings["model.name"] == "huggingface":
+        former = {key: FORMER_VALUES[key] for key in _HUGGINGFACE_ONLY}
+    if settings["train.keep_optimizer"] == "auto":
+        former["train.keep_optimizer"] = False
+    if settings["method.name"] == "topk":
+        former |= {"method.dense_up_to": 0, "method.error_feedback": False}
+    for way in DIRECTIONS:
+        changed = {"topk": {f"{way}.dense_up_to": 0}, "signsgd": {f"{way}.step": 0.005}}
+        former |= changed.get(settings.get(f"{way}.codec", ""), {})
+    return former
 
 
 # summary.json and measures.json

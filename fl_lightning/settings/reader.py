@@ -81,11 +81,13 @@ def read_config(
     *,
     is_new: bool = False,
     former: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Config:
     """Read a config file or a shipped config, apply the overrides, and check the result.
 
     For a run that `is_new`, the result also records which settings the user has `chosen`.
     `former` are the settings that a file of an earlier release lacks, or meant otherwise.
+    `defaults` take the place of this release's.
     """
     path = find_config(config)
     document = read_toml(path)
@@ -102,7 +104,8 @@ def read_config(
         )
     if "base" in document:
         raise InputError(f"{path} is a sweep, not a config; start it with `fl-lightning sweep`")
-    built, given = _build([*entries_of(document, path), *entries_of(former or {}, path)], later)
+    in_file = [*entries_of(document, path), *entries_of(former or {}, path)]
+    built, given = _build(in_file, later, entries_of(defaults or {}, path))
     if not is_new:
         return built
     return built.with_chosen(_chosen(built, given, path if is_resolved else None))
@@ -208,7 +211,9 @@ def _preset(entries: list[Entry], method: str) -> Iterator[Entry]:
                 yield Entry(f"method.{key}", entry.value, entry.file)
 
 
-def _build(in_file: list[Entry], overrides: list[Entry]) -> tuple[Config, dict[str, Entry]]:
+def _build(
+    in_file: list[Entry], overrides: list[Entry], lowest: Iterable[Entry] = ()
+) -> tuple[Config, dict[str, Entry]]:
     """Return the config, and for each setting that was given the entry that decided it."""
     kept = _still_meant(in_file, overrides)
     names, objects, tables, row = _parts([*in_file, *overrides])
@@ -217,7 +222,7 @@ def _build(in_file: list[Entry], overrides: list[Entry]) -> tuple[Config, dict[s
 
     # A codec's instance that is passed in overrides the file. One that the file names gives
     # defaults.
-    defaults: list[Entry] = []
+    defaults = list(lowest)
     for table, own in objects.items():
         if table in PARTS or own is row.codec:
             layer = kept if names[table].startswith(GIVEN) else defaults

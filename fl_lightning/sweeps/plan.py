@@ -12,6 +12,7 @@ from typing import Any
 
 from fl_lightning.errors import InputError
 from fl_lightning.plugins.references import is_reference, short_name
+from fl_lightning.runs import migrate
 from fl_lightning.runs.folder import fingerprints
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.entries import Entry, entries_of, flatten
@@ -34,13 +35,17 @@ class Planned:
     """Fingerprints of the user's code and of model.weights, as they were when the sweep began."""
 
 
-def plan(sweep: Sweep, overrides: Mapping[str, Any]) -> list[Planned]:
-    """Return every run, seed by seed, so that a sweep cut short has a whole table."""
+def plan(sweep: Sweep, overrides: Mapping[str, Any], folder: Path | None = None) -> list[Planned]:
+    """Return every run, seed by seed, so that a sweep cut short has a whole table.
+
+    A sweep whose `folder` was begun by an earlier release keeps that release's defaults.
+    """
+    is_earlier = folder is not None and migrate.began_earlier(folder)
     grid, overrides = _pinned(sweep, overrides)
     seeds = grid.pop(match_name("seed", grid) or "", None)
     return _named_apart(
         [
-            _planned(sweep, cases, point, seed, overrides)
+            _planned(sweep, cases, point, seed, overrides, is_earlier)
             for seed in ([[seed] for seed in seeds] if seeds else [[]])
             for cases in _crossed(sweep.cases)
             for point in itertools.product(*grid.values())
@@ -121,12 +126,15 @@ def _planned(
     point: tuple[Entry, ...],
     seed: list[Entry],
     overrides: Mapping[str, Any],
+    is_earlier: bool,
 ) -> Planned:
     base = next((case.base for case in reversed(list(cases.values())) if case.base), sweep.base)
     entries = [*sweep.common, *(e for case in cases.values() for e in case.entries), *point, *seed]
     labels = {axis: case.label for axis, case in cases.items()}
     try:
         config = read_config(base, overrides, entries, is_new=True)
+        if is_earlier and (former := migrate.former_defaults(config.to_dict())):
+            config = read_config(base, overrides, entries, is_new=True, defaults=former)
     except InputError as error:
         where = [*labels.values(), *(f"{e.key}={as_text(e.value)}" for e in point)]
         shown = shortened(", ".join(where), 200)
