@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import TensorDataset
 
+import fl_lightning
 from fl_lightning.codecs.base import Context
 from fl_lightning.codecs.payload import WireError
 from fl_lightning.codecs.sparseloco import LargestOfTiles, Tiling
@@ -92,3 +96,19 @@ def test_workers_that_were_away_or_lost_their_state_train_from_the_servers_model
     finish(training)
     assert {client for _, client, payload in seen if "stale" in payload} == {0, 1}
     assert any("codes/classifier.weight@1" in payload for _, _, payload in seen)
+
+
+def test_a_workers_error_lasts_from_round_to_round():
+    def plane():
+        model = nn.Linear(2, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        return model
+
+    job = METHOD | {"task.name": "regression", "data.clients": 1, "train.rounds": 2}
+    job |= {"train.lr": 0.01, "engine.name": "local"}
+    train = TensorDataset(torch.tensor([[3.0, 2]] * 2), torch.full((2, 1), 10.0))
+    test = TensorDataset(torch.ones(2, 2), torch.tensor([[1.0], [0]]))
+    result = fl_lightning.run("digits", job, model=plane, data=([train], test))
+    # Δ = 0.02 · (10 − w·x) · x is (0.6, 0.4), and then (0.492, 0.328). One value is sent each time.
+    weight = load_file(result.folder / "model.safetensors")["weight"]
+    assert weight[0].tolist() == pytest.approx([0.6, 0.95 * 0.4 + 0.328])
