@@ -45,19 +45,19 @@ class Segmentation(Task):
         return as_rows(kl_divergence(student, teacher)).mean(1)
 
     def outcomes(self, scores: Tensor, targets: Tensor, metrics: Collection[str]) -> Outcomes:
-        from torchmetrics.functional.classification import multiclass_stat_scores
-
+        # Not torchmetrics, which under deterministic algorithms takes pixels × classes² bytes.
         predictions, classes = as_rows(scores.argmax(1)).cpu(), scores.shape[1]
-        counts = [
-            multiclass_stat_scores(*pair, classes, average=None, ignore_index=IGNORED)
-            for pair in zip(predictions, as_rows(targets).cpu(), strict=True)
-        ]
+        counts = []
+        for predicted, truth in zip(predictions, as_rows(targets).cpu(), strict=True):
+            predicted, truth = predicted[truth != IGNORED], truth[truth != IGNORED]
+            groups = truth[predicted == truth], predicted, truth
+            counts.append(torch.stack([each.bincount(minlength=classes) for each in groups], 1))
         return {"counts": torch.stack(counts)}
 
     def metric(self, name: str, outcomes: Outcomes) -> float:
-        hits, false_alarms, _, misses, pixels = outcomes["counts"].sum(0).double().T
+        hits, predicted, pixels = outcomes["counts"].sum(0).double().T
         if name == "accuracy":
             return float(hits.sum() / pixels.sum())
-        hits = 2 * hits if name == "f1" else hits
-        shares = hits / (hits + false_alarms + misses)
+        both = predicted + pixels
+        shares = 2 * hits / both if name == "f1" else hits / (both - hits)
         return float(shares[1] if self.spec.outputs <= 2 else shares.nanmean())
