@@ -1,5 +1,6 @@
 """Every client in this process. It never imports Ray."""
 
+import gc
 from functools import partial
 from typing import Any
 
@@ -26,3 +27,6 @@ class LocalEngine(Engine):
 
     def close(self) -> None:
         self._worker.forget()
+        if own_device(self.job.config.engine) != CPU:
+            del self._worker
+            gc.collect()  # or cycles of references would keep its model on the GPU

@@ -9,6 +9,7 @@ from torch import nn
 from fl_lightning.data.custom import datamodule_of
 from fl_lightning.models.architectures import PaddedShortcut, cnn, mlp, resnet, vgg11
 from fl_lightning.models.custom import build_own
+from fl_lightning.models.devices import exact_switches_kept
 from fl_lightning.models.huggingface import huggingface
 from fl_lightning.models.lightning_module import has_start_hooks, start
 from fl_lightning.models.split import prepared_for_split
@@ -38,6 +39,7 @@ def build_model(config: Config, task: TaskSpec) -> nn.Module:
         return huggingface(config, task)
     with (
         Draw(config.seed, "model").as_every_default(),
+        exact_switches_kept(settings.name),
         error_context("model.name", settings.name) if settings.is_own else nullcontext(),
     ):
         if settings.is_own:

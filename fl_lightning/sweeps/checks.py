@@ -63,20 +63,23 @@ def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Chec
                     with_own_optimizer.add(run.config.model.name)
                 if not is_done:
                     require_startable(run.config, federation)
-                needs = () if is_done else _memories(run.config, federation, out / run.name)
+                needs = () if is_done else _memories(run.config, federation, out / run.name, jobs)
                 yield Checked(run, fingerprint, *needs)
         except InputError as error:
             raise InputError(f"{error} (run: {run.name})") from None
     warn_of_no_effect([run.config for run in runs], [own_optimizer_rule(with_own_optimizer)])
 
 
-def _memories(config: Config, federation: Federation, path: Path) -> tuple[int, int]:
+def _memories(
+    config: Config, federation: Federation, path: Path, jobs: int | None
+) -> tuple[int, int]:
     """Return what a run takes of the host's memory, and of a GPU's."""
     if config.engine.name == "local":
         clients_device(config.engine)
     elif not uses_cluster(config.engine):
         local_workers(config)
-    footprint = require_room(config, federation, RunFolder(path))
+    # With `jobs` given, this process stays off the GPU, which may be an exclusive one.
+    footprint = require_room(config, federation, RunFolder(path), uses_gpu=not jobs)
     return footprint.memory + PROCESS_BYTES + 2 * federation.nbytes, footprint.gpu_memory
 
 

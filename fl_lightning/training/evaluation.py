@@ -50,11 +50,12 @@ def _measure(
 ) -> dict[str, Any]:
     federation = federation_for(config, recorded=folder.recorded_task())
     folder.require_same_data(federation.fingerprint())
-    training = Training(LocalEngine(Job(config, federation)), is_new=False)
-    folder.require_same_model(training.model_fingerprint)
-    models = read_models(folder, training.models())
-    scores = training.tester.test(models)
-    _require_recorded_scores(folder, record, training, scores)
+    with LocalEngine(Job(config, federation)) as engine:  # which frees its model for the next
+        training = Training(engine, is_new=False)
+        folder.require_same_model(training.model_fingerprint)
+        models = read_models(folder, training.models())
+        scores = training.tester.test(models)
+        _require_recorded_scores(folder, record, training, scores)
 
     model, device = build_model(config, federation.task), own_device(config.engine)
     assign(tensors_of(model), model_of(0, models[""]))

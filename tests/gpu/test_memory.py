@@ -1,5 +1,6 @@
 """A job's GPU memory: measured before it trains, and given back after."""
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,8 @@ from fl_lightning.runs.folder import RunFolder
 from fl_lightning.sweeps import checks
 from fl_lightning.sweeps.plan import Planned
 from fl_lightning.training.footprint import estimate, measure_gpu, require_room
-from tests.gpu.jobs import CUDA
-from tests.jobs import small_config, small_job
+from tests.gpu.jobs import CUDA, TINY
+from tests.jobs import small_config, small_job, small_run
 from tests.own import things
 
 PAIRS = 4 * 512 * 512
@@ -89,3 +90,18 @@ def test_a_sweep_fills_a_gpu_as_far_as_its_memory_and_the_cores_allow(
     monkeypatch.setattr(placement, "usable_cpus", lambda: cpus)
     run = Planned("run", {}, small_config(CUDA), {})
     assert checks.runs_at_a_time([checks.Checked(run, "", 1, gigabytes * 10**9)]) == runs
+
+
+@pytest.mark.parametrize("method", ["fedavg", "sfl"])
+def test_a_finished_run_leaves_the_gpu_empty_without_a_collection(simulated, method):
+    gc.disable()
+    try:
+        small_run(TINY | CUDA | {"method.name": method})
+        assert simulated.allocated == 0
+    finally:
+        gc.enable()
+
+
+def test_a_model_is_tested_in_batches_that_fit_in_training(simulated):
+    small_run(TINY | ATTENDING | CUDA | {"train.batch_size": 2, "train.rounds": 1})
+    assert simulated.peak < 12 * PAIRS

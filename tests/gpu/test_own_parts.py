@@ -164,3 +164,20 @@ def test_a_recurrent_layer_stays_out_of_float16_under_bfloat16():
     with torch.autocast("cuda", torch.bfloat16):
         output, _ = lstm(rows)
     assert torch.equal(output, lstm(rows.float())[0])
+
+
+class Hasty(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 3)
+        torch.backends.cudnn.benchmark = True
+        torch.set_float32_matmul_precision("high")
+
+    def forward(self, x):
+        assert not torch.backends.cudnn.benchmark
+        assert torch.get_float32_matmul_precision() == "highest"
+        return super().forward(x)
+
+
+def test_a_constructor_cannot_undo_the_switches_for_exact_results(caplog):
+    small_run(TINY | CLOUDS | CUDA | {"model.name": Hasty})
+    assert caplog.text.count("changes torch's switches") == 1
