@@ -11,8 +11,7 @@ from fl_lightning.runs.folder import RunFolder
 from fl_lightning.sweeps.checks import Checked, check, gpu_count, runs_at_a_time
 from fl_lightning.sweeps.folders import State, make_way, state_of
 from fl_lightning.sweeps.plan import Planned
-from fl_lightning.sweeps.schedule import gpus_of_slots, work_through
-from fl_lightning.sweeps.slot import Order
+from fl_lightning.sweeps.slot import Order, gpus_of_slots, work_through
 from fl_lightning.training.reopening import can_restore_something
 
 log = logging.getLogger(__name__)

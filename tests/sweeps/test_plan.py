@@ -9,7 +9,7 @@ from fl_lightning.settings.reader import read_config
 from fl_lightning.sweeps.file import read_sweep
 from fl_lightning.sweeps.folders import write_manifest
 from fl_lightning.sweeps.plan import plan, shard_of
-from fl_lightning.sweeps.schedule import gpus_of_slots
+from fl_lightning.sweeps.slot import gpus_of_slots
 from tests.reports.made_up import made_up
 
 GRID = """[grid]
