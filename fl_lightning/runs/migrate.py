@@ -125,7 +125,8 @@ def began_earlier(sweep: Path) -> bool:
 
 def former_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the defaults that an earlier release would have given a job, where they differ."""
-    settings, former = comparable_settings(config), {}
+    settings = comparable_settings(config)
+    former: dict[str, Any] = {}
     if settings["model.name"] == "huggingface":
         former = {key: FORMER_VALUES[key] for key in _HUGGINGFACE_ONLY}
     if settings["train.keep_optimizer"] == "auto":
@@ -133,8 +134,10 @@ def former_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     if settings["method.name"] == "topk":
         former |= {"method.dense_up_to": 0, "method.error_feedback": False}
     for way in DIRECTIONS:
-        changed = {"topk": {f"{way}.dense_up_to": 0}, "signsgd": {f"{way}.step": 0.005}}
-        former |= changed.get(settings.get(f"{way}.codec", ""), {})
+        if settings.get(f"{way}.codec") == "topk":
+            former[f"{way}.dense_up_to"] = 0
+        if settings.get(f"{way}.codec") == "signsgd":
+            former[f"{way}.step"] = 0.005
     return former
 
 
