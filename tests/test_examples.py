@@ -52,7 +52,7 @@ def test_the_new_method_is_fedavg_without_momentum_and_resumes_with_it():
     stopped = small_run(job | {"train.rounds": 2}).folder
     fl_lightning.resume(stopped, {"train.rounds": 3})
     assert outcome(stopped) == outcome(small_run(job).folder) != plain
-    with pytest.raises(fl_lightning.InputError, match=r"method.momentum = 1: .*less than 1"):
+    with pytest.raises(fl_lightning.InputError, match=r"method.momentum = 1: .*below 1"):
         small_run(job | {"method.momentum": 1})
 
 

@@ -261,8 +261,8 @@ def _model_hash(path: Path, checkpoint: "CheckpointFile | None") -> str | None:
     if not checkpoint:
         return None
     with zipfile.ZipFile(checkpoint.path) as archive:
-        if json.loads(archive.read("manifest.json"))["format"] > 2:
-            return None
+        if (manifest := json.loads(archive.read("manifest.json")))["format"] > 2:
+            return dict(manifest.get("models", {})).get(path.name)
         stored = dict(safetensors.deserialize(archive.read("server")))
     strategy = dict(dict(json.loads(stored["tree"]["data"])["dict"])["strategy"]["dict"])
     if "back" in strategy:  # a split run's files are put together from its halves

@@ -1,7 +1,8 @@
 """Checkpoints: one zip file each, which appears whole or not at all and checks itself by CRC.
 
     checkpoint/round-0000012.zip
-        manifest.json       the format, the settings and the data's fingerprint
+        manifest.json       the format, the settings, the data's fingerprint, and in the last one
+                            the hashes of the model files
         server              the metrics so far, the meter's totals and the strategy's state
         stored/2-0          one tensor of one of the models in that state, such as a client's copy
         clients/3/bit0      one slot of one client's state
@@ -11,6 +12,7 @@ time, so a checkpoint may be far larger than the memory.
 """
 
 import errno
+import hashlib
 import json
 import logging
 import time
@@ -26,6 +28,7 @@ from fl_lightning.runs import migrate
 from fl_lightning.runs.checkpoint_files import CHECKPOINT_FORMAT, ZIP_ERRORS
 from fl_lightning.runs.folder import RunFolder, require_same_settings
 from fl_lightning.runs.layout import CHECKPOINTS, checkpoint_path, checkpoint_paths, replacing
+from fl_lightning.runs.model_file import encode_models
 from fl_lightning.training.loop import Training
 
 log = logging.getLogger(__name__)
@@ -61,6 +64,9 @@ class Checkpoints:
             "config": training.config.to_dict(),
             "data_fingerprint": training.data_fingerprint,
         }
+        if training.finished:
+            files = encode_models(training.config, training.task, training.model_files())
+            manifest["models"] = {name: hashlib.sha256(data).hexdigest() for name, data in files}
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             state = training.state_dict()
             stored = state.pop("stored")

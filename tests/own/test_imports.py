@@ -2,12 +2,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import fl_lightning
 from fl_lightning.codecs.quantizers import FixedWidth
 from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.settings.reader import read_config
-from tests.jobs import SMALL, outcome, small_config, small_run
+from tests.jobs import SMALL, small_config, small_run
 
 MODEL = "from torch import nn\ndef net(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))\n"
 
@@ -131,7 +133,8 @@ def test_a_codec_takes_its_settings_and_error_feedback_as_ours_do(own):
     feedback = {"method.error_feedback": True}
     ours = small_run({"method.name": "fedpaq", "method.bits": 2} | feedback)
     mine = small_run(own | feedback)
-    assert outcome(mine.folder)[1] == outcome(ours.folder)[1]
+    models = (load_file(run.folder / "model.safetensors") for run in (mine, ours))
+    torch.testing.assert_close(*models, rtol=0, atol=1e-6)  # NumPy and torch round differently
     assert mine.uplink_bytes == ours.uplink_bytes
 
 

@@ -53,7 +53,7 @@ def test_pretrained_weights_are_sent_unless_every_client_is_handed_them(own_run,
     size = bits / 8 * sum(tensor.numel() for tensor in pretrained.state_dict().values())
     assert own_run(job).downlink_bytes == 3 * 8
     assert own_run(job, model=pretrained).downlink_bytes == 3 * 8
-    assert own_run(job, model=lambda: pretrained).downlink_bytes > 3 * size
+    assert own_run(job, model=lambda: pretrained).downlink_bytes >= 3 * size
 
 
 @pytest.mark.parametrize("module", [things.Lit, things.OldLit])

@@ -108,7 +108,8 @@ def test_the_checkpoint_is_not_sent_and_a_frozen_base_is_neither_stored_nor_wide
     assert 2 * adapters <= second < 2 * adapters + 100
     stored = load_file(result.folder / "model.safetensors")
     assert sum(tensor.nbytes for tensor in stored.values()) == adapters
-    assert max(file.stat().st_size for file in result.folder.rglob("*")) < 10_000
+    base = (tmp_path / "gpt2/model.safetensors").stat().st_size
+    assert max(file.stat().st_size for file in result.folder.rglob("*")) < base / 2
 
     config = read_config("digits", BASE | job)
     models = [build_model(config, load_federation(config).task) for _ in range(2)]

@@ -153,7 +153,7 @@ def test_a_checkpoint_holds_no_pickle_and_a_newer_format_is_left_alone(stop, mon
         starts = {archive.read(name)[8:10] for name in archive.namelist() if "." not in name}
     assert starts == {b'{"'}  # a safetensors header
     monkeypatch.setattr(checkpoints, "CHECKPOINT_FORMAT", 3)
-    with pytest.raises(InputError, match="has format 3"):
+    with pytest.raises(InputError, match="has format 4"):
         fl_lightning.resume("stopped")
     assert saved_rounds() == [4, 5]
 
