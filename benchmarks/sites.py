@@ -20,7 +20,7 @@ from fl_lightning.flower.sites.invitations import IDENTITY, Invitation, invite, 
 from tests.flower.sites.relay import Relay, free_port
 
 ROUNDS = {"fedavg": 2, "thrift": 10}
-"""The first is not timed. FedAvg's others are all alike, and take a minute each."""
+"""The first is neither throttled nor timed. FedAvg's others are all alike, a minute each."""
 
 
 def empty_exchange(folder: Path, mbps: float) -> float:
@@ -52,7 +52,7 @@ def served(folder: Path, job: dict[str, Any], mbps: float, rounds: int) -> tuple
     """Return a round's median seconds, and a site's mean bytes in it, both ways together."""
     port, metrics = free_port(), folder / "run/metrics.csv"
     with ExitStack() as stack:
-        processes = []
+        processes, relays = [], []
 
         def start(*arguments: Any) -> None:
             command = [sys.executable, "-m", "fl_lightning", *map(str, arguments)]
@@ -64,14 +64,17 @@ def served(folder: Path, job: dict[str, Any], mbps: float, rounds: int) -> tuple
             while not (path.exists() and path.read_text().count("\n") >= lines):
                 if any(process.poll() is not None for process in processes):
                     raise SystemExit("a command has stopped")
-                time.sleep(0.2)
+                time.sleep(0.02)
 
         words = [f"{key}={value}" for key, value in (job | {"train.rounds": 1000}).items()]
         start("serve", "digits", *words, "--out", folder / "run", "--address", f"127.0.0.1:{port}")
         for site in range(job["data.clients"]):
             wait_for(invitation := folder / f"run/invitations/site-{site}.toml", 1)
-            relay = stack.enter_context(closing(Relay(port, mbps)))
+            relays.append(relay := stack.enter_context(closing(Relay(port))))
             start("join", invitation, "--state", folder / str(site), "--address", relay.address)
+        wait_for(metrics, 2)  # the sites now train, so nothing of round 2 is under way
+        for relay in relays:
+            relay.mbps = mbps
         wait_for(metrics, 1 + rounds)
     with metrics.open() as file:
         rows = list(csv.DictReader(file))[:rounds]

@@ -38,7 +38,8 @@ from fl_lightning.data.lazy import LazyDataset
 from fl_lightning.data.partitions import held_out_rows
 from fl_lightning.data.pretrained import open_pretrained
 from fl_lightning.data.sources import read_dataset
-from fl_lightning.data.tables import from_files
+from fl_lightning.data.tables import ID, from_files
+from fl_lightning.data.targets import spelling_key
 from fl_lightning.errors import InputError, ShareableError
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import match_name, normalised, shortened
@@ -50,6 +51,11 @@ log = logging.getLogger(__name__)
 FEWEST_ROWS = 5
 _MOST_LEFT_OUT = 0.05
 """The share of a site's examples that may be of classes too rare to be named."""
+_NUMBER = re.compile(r"-?[0-9.]+")
+_PERSON = re.compile(
+    r"(patient|subject|participant|person|user|customer|member)(id|no|nr|num|number|code|name)?"
+    r"|(first|last|full|given|family|sur)?name|mrn|ssn|email|(tele)?phone|(street)?address"
+)
 _ADVICE = {
     "task": "give task.name",
     "size of images": "for a folder, give data.image_size",
@@ -103,12 +109,20 @@ class SiteData:
         }
         ids = [name for name, use in data.column_notes.items() if use == columns.AN_ID]
         kinds = {name: _kind(values) for name, values in self._columns.items()}
+        ids += [n for n, kind in kinds.items() if kind == "categories" and self._identifies(n)]
         return {
             "rows": [len(each) if each else 0 for each in splits],
             "form": form,
             "task": replace(task, classes=tuple(classes)).to_dict(),
             "columns": kinds | dict.fromkeys(ids if kinds else (), "id"),
+            "ignored": [name for name, use in data.column_notes.items() if use == "ignored"],
         }
+
+    def _identifies(self, column: str) -> bool:
+        """A person with many rows would pass for a common category, so a column's name decides."""
+        if match_name(column, self._config.data.categorical):
+            return False
+        return bool(ID.fullmatch(column) or _PERSON.fullmatch(re.sub(r"[\W_]", "", column).lower()))
 
     def _own_task(self) -> TaskSpec:
         if task := self._dataset.task:
@@ -173,22 +187,24 @@ class SiteData:
                 splits = {
                     n: Examples(e.inputs, standardised(e.labels, agreed)) for n, e in splits.items()
                 }
-            train = splits.pop("train")
-            return Federation(agreed, train, self._bounds(train), splits, doubt=data.doubt)
+            return self._federation(agreed, splits.pop("train"), splits, data.doubt)
 
         return load
 
     def _published_share(self) -> Federation:
         whole, sites = load_federation(self._config), self._config.data.clients
-        train = whole.share(self._site)
         held_out = {
             name: each[np.arange(self._site % len(each), len(each), sites)]
             for name, each in whole.held_out.items()
         }
-        return Federation(whole.task, train, self._bounds(train), held_out)
+        return self._federation(whole.task, whole.share(self._site), held_out)
 
-    def _bounds(self, train: Examples) -> tuple[int, ...]:
-        return (0,) * (self._site + 1) + (len(train),) * (self._config.data.clients - self._site)
+    def _federation(
+        self, task: TaskSpec, train: Examples, held_out: dict[str, Examples], doubt: str = ""
+    ) -> Federation:
+        bounds = (0,) * (self._site + 1) + (len(train),) * (self._config.data.clients - self._site)
+        owners = np.full(len(held_out.get("validation", ())), self._site)
+        return Federation(task, train, bounds, held_out, doubt=doubt, validation_owners=owners)
 
 
 def _kind(values: columns.Values) -> str:
@@ -267,7 +283,7 @@ def _renumbered(
     return renumbered
 
 
-def agreed_plan(outlines: Sequence[Tree]) -> tuple[Tree, dict[int, str]]:
+def agreed_plan(outlines: Sequence[Tree], config: Config) -> tuple[Tree, dict[int, str]]:
     """Return what most sites have, and why each other does not fit. The first site breaks a tie."""
     problems: list[list[str]] = [[] for _ in outlines]
     for what in outlines[0]["form"]:
@@ -280,6 +296,11 @@ def agreed_plan(outlines: Sequence[Tree]) -> tuple[Tree, dict[int, str]]:
     if "task" in outlines[0]:
         plan = {"rows": [each["rows"] for each in outlines], "task": _merged_task(outlines)}
         plan["columns"] = _agreed_columns([each["columns"] for each in outlines], problems)
+        for name in config.data.ignore:
+            if not any(match_name(name, each["ignored"]) for each in outlines):
+                raise InputError(f"data.ignore: no site has a column {name}")
+        if config.task.name == "auto" and not any(problems):
+            _compare_classes([TaskSpec.from_dict(each["task"]) for each in outlines], problems)
     misfits = {site: "; ".join(own) for site, own in enumerate(problems) if own}
     task = plan and TaskSpec.from_dict(plan["task"])
     if task and not misfits and task.has_classes and task.outputs < 2:
@@ -294,6 +315,28 @@ def _commonest(values: Sequence[Any]) -> Any:
     return Counter(values).most_common(1)[0][0]
 
 
+def _compare_classes(tasks: Sequence[TaskSpec], problems: list[list[str]]) -> None:
+    """Add to the `problems` of each site that has its own names for the others' classes."""
+    classes = [task.classes if task.has_classes else () for task in tasks]
+    spellings: dict[str, list[str]] = {}
+    for name in chain(*classes):
+        spellings.setdefault(spelling_key(name), []).append(name)
+    are_numbers = {k: all(map(_NUMBER.fullmatch, own)) for k, own in enumerate(classes) if own}
+    advice = "(if they are different classes, give task.name=classification)"
+    for site, own in enumerate(classes):
+        others = {*chain(*classes[:site], *classes[site + 1 :])}
+        usual = (_commonest(spellings[spelling_key(name)]) for name in own)
+        if pairs := [f"{a} for {b}" for a, b in zip(own, usual, strict=True) if a != b]:
+            problems[site].append(f"its classes have {shortened(', '.join(pairs))} {advice}")
+        elif own and others and others.isdisjoint(own):
+            ours, theirs = (shortened(", ".join(sorted(each))) for each in (own, others))
+            difference = f"its classes are {ours}, and the other sites' {theirs}"
+            if are_numbers[site] != _commonest(list(are_numbers.values())):
+                problems[site].append(f"{difference} {advice}")
+            else:
+                log.warning("site %d shares no class: %s", site, difference)
+
+
 def _merged_task(outlines: Sequence[Tree]) -> Tree:
     tasks = [TaskSpec.from_dict(each["task"]) for each in outlines]
     task, names = tasks[0], set(chain(*(each.classes for each in tasks)))
@@ -302,7 +345,7 @@ def _merged_task(outlines: Sequence[Tree]) -> Tree:
     if task.name == "regression":
         classes = task.classes  # the targets, however another site spells them
     elif classes is None:
-        are_numbers = all(re.fullmatch(r"-?[0-9.]+", name) for name in names)
+        are_numbers = all(map(_NUMBER.fullmatch, names))
         classes = tuple(natsorted(names, alg=ns.REAL) if are_numbers else sorted(names))
     return replace(
         task,
@@ -322,6 +365,8 @@ def _agreed_columns(
     for name in dict.fromkeys(spellings[normalised(name)] for name in chain(*tables)):
         kinds = [table.get(match_name(name, table) or name) for table in tables]
         filled = [kind for kind in kinds if kind not in (None, "empty")]
+        if "id" in kinds:
+            log.warning("the column %s is left out as an id; data.categorical takes it in", name)
         if "id" in kinds or not filled:
             continue
         if not _commonest([kind is not None for kind in kinds]):
@@ -368,6 +413,10 @@ def _encoding(name: str, kind: str, reports: Sequence[Any]) -> columns.Encoding 
         return {"name": name, "words": columns.HASHED_WORDS}
     if kind == "categories":
         if counts := sum(map(Counter, reports), Counter[str]()):
+            for site, own in enumerate(reports):
+                if own and len(own) < len(counts) and all(counts[k] == own[k] for k in own):
+                    message = "site %d shares no category of the column %s: it has %s"
+                    log.warning(message, site, name, shortened(", ".join(own)))
             return {"name": name, "categories": sorted(counts, key=lambda k: (-counts[k], k))}
     elif any(moments[0] for moments, _ in reports):
         mean, std = _pooled_scale([moments for moments, _ in reports])

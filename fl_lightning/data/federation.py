@@ -66,6 +66,14 @@ class Federation:
     def share(self, client: int) -> Examples:
         return self.train[self.bounds[client] : self.bounds[client + 1]]
 
+    def validation_share(self, client: int) -> Examples | None:
+        """Return the validation examples that are the client's own, or else an even share."""
+        if not (examples := self.held_out.get("validation")):
+            return None
+        if self.validation_owners is not None and client in self.validation_owners:
+            return examples[self.validation_owners == client]
+        return examples[client % len(examples) :: len(self.bounds) - 1]
+
     def class_counts(self, client: int) -> Tensor:
         return torch.bincount(self.share(client).labels, minlength=len(self.task.classes))
 

@@ -32,7 +32,7 @@ from fl_lightning.tasks.spec import TaskSpec
 log = logging.getLogger(__name__)
 
 _TEXT_COLUMNS = ("text", "sentence")
-_ID = re.compile(r"(.*[ _])?(id|uuid)|index|idx|unnamed: 0|.*(?-i:[a-z](Id|ID))", re.IGNORECASE)
+ID = re.compile(r"(.*[ _])?(id|uuid)|index|idx|unnamed: 0|.*(?-i:[a-z](Id|ID))", re.IGNORECASE)
 
 
 @contextmanager
@@ -48,7 +48,8 @@ def _naming(source: str) -> Iterator[None]:
 def from_files(config: Config, *, holds_out: bool = True, with_tests: bool = False) -> Dataset:
     """Without `holds_out`, all rows are for training, as on a node with a file of its own.
 
-    `with_tests`, it still reads the test and validation files that there are.
+    `with_tests`, as at a site, it still reads the test and validation files that there are, and
+    may lack a column of `data.ignore`.
     """
     settings, source = config.data, f"data.root = {config.data.root}: "
     texts = [name for name in (*settings.text, settings.messages) if name]
@@ -74,6 +75,10 @@ def from_files(config: Config, *, holds_out: bool = True, with_tests: bool = Fal
                 "train and test"
             )
         train = read(files["train"], settings.target or texts or (*LABEL_KEYS, *_TEXT_COLUMNS))
+        if with_tests:
+            ignored = tuple(name for name in settings.ignore if match_name(name, train.columns))
+            settings = settings.model_copy(update={"ignore": ignored})
+            config = config.model_copy(update={"data": settings})
         frames, targets = {"train": train}, _roles(train, config).targets
 
     def is_labelled(name: str) -> bool:
@@ -105,7 +110,7 @@ def _lacks_targets(frame: pd.DataFrame, train: pd.DataFrame, targets: list[str])
             (frame[own].isna() | frame[own].astype(str).isin(["-1", "-1.0"])).all(axis=None)
         )
     # A column of another name may be the target.
-    return bool(targets) and all(match_name(n, train.columns) or _ID.fullmatch(n) for n in frame)
+    return bool(targets) and all(match_name(n, train.columns) or ID.fullmatch(n) for n in frame)
 
 
 def _takes_text(config: Config) -> bool:
@@ -212,7 +217,7 @@ _INPUT = "empty, so no input"
 def _uses(frame: pd.DataFrame, roles: _Roles, config: Config) -> dict[str, str]:
     """Say what each column is for. An id is known by its name and its values together."""
     uses = dict.fromkeys(frame.columns, "not used" if _takes_text(config) else _INPUT)
-    for name in filter(_ID.fullmatch, uses.keys() - {*roles.categorical}):
+    for name in filter(ID.fullmatch, uses.keys() - {*roles.categorical}):
         values = frame[name].dropna()
         if values.is_unique and not (values.dtype.kind == "f" and (values % 1).any()):
             uses[name] = columns.AN_ID

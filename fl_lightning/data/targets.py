@@ -90,15 +90,17 @@ def _classes(column: pd.Series, asked: str) -> Targets:
         )
     spellings: dict[str, str] = {}
     for name in classes if asked == "auto" else ():
-        if (
-            len(name) > 1
-            and (other := spellings.setdefault(name.casefold().rstrip("."), name)) != name
-        ):
+        if (other := spellings.setdefault(spelling_key(name), name)) != name:
             raise ValueError(
                 f"{column.name} has both {other} and {name}; spell them alike or, if they are two "
                 "classes, give task.name=classification"
             )
     return "classification", labels.set_categories(classes).codes.astype(np.int64), classes
+
+
+def spelling_key(name: str) -> str:
+    """Return what two spellings of one class have in common. Single letters differ by case."""
+    return name if len(name) == 1 else name.casefold().rstrip(".")
 
 
 def _listed_labels(column: pd.Series, missing: Missing) -> Targets:

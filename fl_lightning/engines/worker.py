@@ -14,7 +14,6 @@ from torch import nn
 
 from fl_lightning.codecs.payload import Payload, borrow_plain
 from fl_lightning.data.batches import InOrder, Normalise, Shard, as_batch
-from fl_lightning.data.examples import Examples
 from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import predict
 from fl_lightning.data.lazy import datamodule_in
@@ -83,7 +82,9 @@ class Worker:
         self._contexts: dict[int, Context] = {}
         for client in clients:
             share = job.federation.share(client).to(CPU if teams else self._device)
-            shard = Shard(config, task, client, share, self._normalise, self._validation(client))
+            validation = job.federation.validation_share(client)
+            validation = validation and validation.to(self._device)
+            shard = Shard(config, task, client, share, self._normalise, validation)
             self._nodes[client] = Node(method, shard, Store())
             node_id = FIRST_NODE_ID + client
             self._contexts[node_id] = Context(RUN_ID, node_id, {}, RecordDict(), {})
@@ -95,10 +96,8 @@ class Worker:
             lambda _, context: nullcontext(self._nodes[context.node_id - FIRST_NODE_ID])
         )
 
-    def _validation(self, client: int) -> Examples | None:
-        if examples := self._held_out.get("validation"):
-            return examples[client % len(examples) :: self._job.config.data.clients]
-        return None
+    def node(self, client: int) -> Node:
+        return self._nodes[client]
 
     def handle(self, messages: Sequence[Message]) -> list[Message]:
         if self._job.batching.teams and messages[0].metadata.message_type == MessageType.TRAIN:

@@ -10,15 +10,15 @@ import torch
 from flwr.app import Context, Message, MessageType, RecordDict
 
 from fl_lightning.data.batches import Normalise, Shard
-from fl_lightning.data.examples import Examples
 from fl_lightning.engines.node import Node
 from fl_lightning.errors import ShareableError
 from fl_lightning.flower.deployment.job_description import RESTARTED, JobDescription
-from fl_lightning.flower.deployment.own_data import own_examples
+from fl_lightning.flower.deployment.own_data import Splits, own_splits
 from fl_lightning.flower.deployment.run_config import read_job
 from fl_lightning.link.store import Store
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, place
+from fl_lightning.models.custom import lightning_package
 from fl_lightning.models.devices import clients_device
 from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.models.probing import federation_for
@@ -85,21 +85,24 @@ class _Site:
     def node(self, number: int, job_description: JobDescription, state: Store) -> Node:
         if job_description != self.job_description:
             self._set_up(job_description)
-        examples = self._share(number).to(self._client.device)
-        shard = Shard(self.config, job_description.task, number, examples, self._normalise)
+        (train, validation), device = self._splits(number), self._client.device
+        train, validation = train.to(device), validation and validation.to(device)
+        shard = Shard(self.config, job_description.task, number, train, self._normalise, validation)
         return Node(self._client, shard, state)
 
     def _set_up(self, job_description: JobDescription) -> None:
         config, task, device = self.config, job_description.task, clients_device(self.config.engine)
+        model = build_model(config, task)
         # A published set is the same everywhere, so its root only says where this copy lies.
         if self.has_own_root and (config.data.is_own or config.data.is_users_files):
-            self._share: Callable[[int], Examples] = cache(partial(own_examples, config, task))
+            validates = bool(lightning_package(model, "validation_step"))
+            read = partial(own_splits, config, task, validates=validates)
+            self._splits: Callable[[int], Splits] = cache(read)
         else:
             federation = federation_for(config)
             if federation.task != task:
                 raise ShareableError(f"its copy of {config.data.name} differs from the server's")
-            self._share = federation.share
-        model = build_model(config, task)
+            self._splits = lambda k: (federation.share(k), federation.validation_share(k))
         if model_fingerprint(model) != job_description.model_fingerprint:
             raise ShareableError(
                 "its model differs from the server's, in shape or in frozen values"

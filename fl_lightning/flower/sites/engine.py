@@ -1,7 +1,6 @@
 """Rounds on real sites: the engine, the buffer of late replies, and testing without data."""
 
 import hashlib
-import json
 import logging
 import math
 from collections import deque
@@ -18,6 +17,7 @@ from fl_lightning.engines.batching import Batching
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import RunError
 from fl_lightning.flower.sites.contacts import Letter, Sites
+from fl_lightning.flower.sites.jobs import pack_job
 from fl_lightning.flower.sites.scores import Report, pooled
 from fl_lightning.link.store import Stored
 from fl_lightning.models.scoring import Scoring
@@ -46,7 +46,9 @@ class SitesEngine(Engine):
         self.sites, self.scoring = sites, scoring
         self._after = [""] * len(sites.contacts)
         self._checkpointed: deque[list[str]] = deque(maxlen=2)
-        self._job_name = hashlib.sha256(json.dumps(job.config.to_dict()).encode()).digest()
+        # A site must not answer from a file that it wrote for other settings, code or data.
+        name = dump_tree([pack_job(job.config), job.federation.fingerprint()])
+        self._job_name = hashlib.sha256(name).digest()
 
     def _plan_batching(self, job: Job) -> Batching:
         return Batching()

@@ -45,7 +45,7 @@ def agree(sites: Sites, config: Config) -> Letter:
     job, count = {"job": pack_job(config)}, len(sites.contacts)
     while True:  # again, if a site comes back with other data
         outlines = [answer["outline"] for answer in sites.brief([job] * count)]
-        plan, misfits = agreed_plan(outlines)
+        plan, misfits = agreed_plan(outlines, config)
         if not misfits:
             briefings = [job | {"outline": outline, "plan": plan} for outline in outlines]
             answers = sites.brief(briefings)

@@ -8,6 +8,7 @@ import hashlib
 import hmac
 import json
 import logging
+import re
 import time
 import traceback
 import zipfile
@@ -20,10 +21,9 @@ from typing import Any
 from fl_lightning.codecs.payload import Payload, read_plain, size_of
 from fl_lightning.codecs.trees import dump_tree, load_tree
 from fl_lightning.data.agreement import SiteData
-from fl_lightning.data.examples import Examples
 from fl_lightning.engines.batching import Batching
 from fl_lightning.engines.local import LocalEngine
-from fl_lightning.engines.node import Node, short_cause
+from fl_lightning.engines.node import short_cause
 from fl_lightning.engines.worker import Job, Worker
 from fl_lightning.errors import InputError, RunError, ShareableError
 from fl_lightning.flower.deployment.directory import polling
@@ -50,6 +50,8 @@ log = logging.getLogger(__name__)
 
 LOG = "site.log"
 _OTHER_DATA = "this invitation began the run with other data"
+_SETTING = re.compile(r"\b(give|in) (data|task|train)\.\w")
+"""Finds advice to change a setting that a site cannot."""
 
 
 class StateFolder:
@@ -112,16 +114,6 @@ class StateFolder:
         self._held = request, store
 
 
-class _SitesWorker(Worker):
-    def _validation(self, client: int) -> Examples | None:
-        return self._held_out.get("validation")
-
-    @property
-    def node(self) -> Node:
-        (node,) = self._nodes.values()
-        return node
-
-
 class _SitesEngine(LocalEngine):
     def __init__(self, job: Job, site: int) -> None:
         self._site = site
@@ -131,8 +123,8 @@ class _SitesEngine(LocalEngine):
         return Batching()
 
     def _build_workers(self) -> None:
-        self._worker = worker = _SitesWorker(self.job, [self._site])
-        self.node = worker.node
+        self._worker = worker = Worker(self.job, [self._site])
+        self.node = worker.node(self._site)
 
 
 class Site:
@@ -161,6 +153,9 @@ class Site:
         """Go as far in setting up as the sites have agreed. All that was done before is kept."""
         self._state.note(finished=False)
         if letter["job"] != self._job:
+            if self._job and self._job["files"] not in ({}, letter["job"]["files"]):
+                # Python would keep what the old files imported.
+                raise ShareableError("the job's code has changed; start `join` again")
             config = unpack_job(letter["job"], self._state.path, self._overrides, self._consent)
             if config.data.is_users_files and "data.root" not in self._overrides:
                 raise InputError(f"the job reads {config.data.name}; give this site's as --data")
@@ -338,6 +333,7 @@ def answer_to(letter: Letter, site: Site, state: StateFolder) -> tuple[Letter, E
         is_early, is_short = letter["kind"] == "job", isinstance(error, SHORTAGES)
         answer = {"error": short_cause(error), "is_fatal": not (is_early or is_short)}
         if is_early and isinstance(error, InputError):
-            return answer, InputError(str(error))
+            advice = "; such settings are given to `serve`" if _SETTING.search(str(error)) else ""
+            return answer, InputError(f"{error}{advice}")
         advice = "once that is mended, the same command goes on" if is_short else f"see {path}"
         return answer, RunError(f"{describe(error)}; {advice}")

@@ -14,11 +14,12 @@ from PIL import Image
 import fl_lightning
 from fl_lightning import app
 from fl_lightning.flower.deployment import engine
-from fl_lightning.flower.deployment.own_data import own_examples
+from fl_lightning.flower.deployment.own_data import own_splits
 from fl_lightning.flower.deployment.run_config import read_job
 from fl_lightning.settings.methods import METHODS
 from fl_lightning.wire.flower_private import act_as_server, set_message_id
 from fl_lightning.wire.messages import BaseGrid
+from tests.flower.sites.hospitals import patients, watchful_job, write_tables
 from tests.jobs import SMALL, outcome, read_metrics, small_config, small_job, small_run, words
 
 RUN_IDS = itertools.count(100)
@@ -286,6 +287,30 @@ def test_a_runtime_that_takes_nothing_ends_the_run(kind, error, message):
         Refusing({}, lambda grid, sent, _: sent.metadata.message_type == kind).serve()
 
 
+def test_a_validation_step_has_the_rows_that_it_has_on_our_engines():
+    write_tables()
+    job = watchful_job() | {"data.root": "all.csv"}
+    Nodes(job).serve()
+    assert outcome("run") == outcome(small_run(job).folder)
+
+
+@pytest.mark.parametrize(
+    ("share", "validates", "sizes"),
+    [("auto", True, [40, 7]), (0.25, True, [30, 10]), (0.25, False, [40, 0]), (0, True, [40, 0])],
+)
+def test_a_node_with_its_own_files_validates_on_its_own_rows(share, validates, sizes):
+    write_tables()
+    Path("node").mkdir()
+    for split, rows in {"train": 40, "test": 9, "val": 7}.items():
+        patients(1, rows).to_csv(f"node/{split}.csv", index=False)
+    job = {"data.name": "csv", "data.target": "outcome", "model.name": "mlp"}
+    task = small_job(job | {"data.root": "all.csv", "data.ignore": "site"}).federation.task
+    config = small_config(job | {"data.root": "node", "data.validation": share})
+    splits = own_splits(config, task, 0, validates=validates)
+    assert [len(each or ()) for each in splits] == sizes
+    assert {each.inputs.shape[1:] for each in splits if each} == {task.shape}
+
+
 def test_a_nodes_own_table_is_encoded_as_the_servers_is():
     Path("server.csv").write_text("x,kind,label\n" + "0,a,no\n2,b,yes\n" * 10)
     Path("node.csv").write_text("label;kind;x\nyes;b;3,0\nyes;new;1,0\n")
@@ -293,7 +318,7 @@ def test_a_nodes_own_table_is_encoded_as_the_servers_is():
     task = small_job(
         job | {"data.root": "server.csv", "data.train_size": "all", "data.test_size": "all"}
     ).federation.task
-    examples = own_examples(small_config(job | {"data.root": "node.csv"}), task, 0)
+    examples, _ = own_splits(small_config(job | {"data.root": "node.csv"}), task, 0)
     (x, kind), inputs = task.columns, examples.inputs
     assert (inputs[:, 0] * x["std"] + x["mean"]).tolist() == pytest.approx([3, 1])
     assert inputs[:, 1:].tolist() == [[name == "b" for name in kind["categories"]], [0, 0]]

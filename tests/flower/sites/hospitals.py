@@ -48,6 +48,31 @@ def write_tables(tables=None):
     pooled.to_csv("all.csv", index=False)
 
 
+WATCHFUL = """
+import lightning as L, torch
+class Net(L.LightningModule):
+    '''Its rate follows the validation loss, so its model shows which rows that was on.'''
+    def __init__(self, input_shape, num_classes):
+        super().__init__()
+        self.layer = torch.nn.Linear(input_shape[0], num_classes)
+    def forward(self, x): return self.layer(x)
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+    def validation_step(self, batch): self.log("val_loss", self.training_step(batch))
+    def on_train_epoch_end(self):
+        loss = float(self.trainer.callback_metrics["val_loss"])
+        self.optimizers().param_groups[0]["lr"] = loss / 9
+    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
+"""
+
+
+def watchful_job():
+    Path("own.py").write_text(WATCHFUL)
+    job = {"model.name": "own.py:Net", "method.name": "fedavg", "data.validation": 0.2}
+    job |= {"train.rounds": 1, "train.local_epochs": 2}
+    return {key: value for key, value in JOB.items() if key != "model.widths"} | job
+
+
 def simulated(job=None):
     pooled = {"data.root": "all.csv", "data.client_column": "site"}
     return fl_lightning.run("digits", JOB | (job or {}) | pooled)

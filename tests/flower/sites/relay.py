@@ -17,7 +17,7 @@ class Relay:
     def __init__(self, port, mbps=float("inf")):
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self._port, self._rate, self._open = port, mbps * 1e6 / 8, []
+        self._port, self.mbps, self._open = port, mbps, []
         self._free_at, self._lock = {"up": 0.0, "down": 0.0}, threading.Lock()
         self.is_cut, self.refused = False, 0
         threading.Thread(target=self._accept, daemon=True).start()
@@ -40,7 +40,7 @@ class Relay:
             while data := source.recv(2**14):
                 with self._lock:
                     start = max(self._free_at[way], time.monotonic())
-                    self._free_at[way] = due = start + len(data) / self._rate
+                    self._free_at[way] = due = start + 8e-6 * len(data) / self.mbps
                 time.sleep(max(0, due - time.monotonic()))
                 sink.sendall(data)
         with suppress(OSError):

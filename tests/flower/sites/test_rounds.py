@@ -13,9 +13,17 @@ import torch
 
 import fl_lightning
 from fl_lightning.flower.sites import site as site_module
+from fl_lightning.flower.sites.jobs import pack_job
 from fl_lightning.models.personal import model_of
 from fl_lightning.settings.methods import METHODS
-from tests.flower.sites.hospitals import JOB, Federation, patients, simulated, write_tables
+from tests.flower.sites.hospitals import (
+    JOB,
+    Federation,
+    patients,
+    simulated,
+    watchful_job,
+    write_tables,
+)
 from tests.jobs import SMALL, outcome, small_run
 
 QUICK = ("thrift", "fedbif", "sparseloco", "heterosfl")
@@ -201,6 +209,8 @@ def test_a_site_that_comes_back_with_other_data_is_turned_away(caplog):
         (lambda table: table.drop(columns=["age", "ward"]), "no column age; it has no column ward"),
         (lambda table: table.assign(ward=1), "column ward holds numbers, and the other sites' cat"),
         (lambda table: table.assign(outcome=table.dose), 'its task is "regression"'),
+        (lambda table: table.assign(outcome=table.outcome.str.title()), "Ill for ill, Well for"),
+        (lambda table: table.assign(outcome=table.index % 2), "are 0, 1, and the other sites' fr"),
     ],
 )
 def test_a_site_that_does_not_fit_is_told_why_before_the_first_round(spoil, cause):
@@ -216,8 +226,45 @@ def test_a_site_that_does_not_fit_is_told_why_before_the_first_round(spoil, caus
     assert cause in str(federation.errors[0])
 
 
+def test_a_column_to_ignore_must_be_at_some_site_and_unshared_categories_are_named(caplog):
+    write_tables([patients(0).assign(ward="a"), *(patients(k).assign(note="x") for k in (1, 2))])
+    with pytest.raises(fl_lightning.InputError, match="no site has a column nose"):
+        Federation(JOB | {"data.ignore": "nose"}).serve()
+    summary = Federation(JOB | {"data.ignore": "note", "train.rounds": 1}).serve().summary
+    assert [each["name"] for each in summary["task"]["columns"]] == ["age", "dose", "ward"]
+    assert "site 0 shares no category of the column ward: it has a" in caplog.text
+    assert "site 1 shares no" not in caplog.text
+
+
+def test_data_that_is_mended_during_the_first_round_is_trained_on():
+    write_tables(
+        [patients(0).assign(outcome=lambda t: t.outcome[::-1].values), *map(patients, (1, 2))]
+    )
+    with pytest.raises(KeyboardInterrupt):
+        Federation(JOB | {"train.rounds": 1}, mishap=once(0, "train", 1, kill_the_server)).serve()
+    write_tables()
+    assert_same(Federation(JOB | {"train.rounds": 1}).serve(), simulated({"train.rounds": 1}))
+
+
+def test_a_site_runs_no_mended_code_in_the_process_that_ran_the_old():
+    write_tables()
+    federation = Federation(watchful_job())
+    (site, _), job = federation.sites[0], pack_job(federation.config)
+    site.job({"job": job})
+    with pytest.raises(fl_lightning.InputError, match="code has changed; start `join` again"):
+        site.job({"job": job | {"files": job["files"] | {"0/more.py": b""}}})
+
+
+def test_a_validation_step_runs_on_the_sites_own_rows_as_in_a_simulation():
+    write_tables()
+    pooled = watchful_job() | {"data.root": "all.csv", "data.client_column": "site"}
+    assert_same(Federation(watchful_job()).serve(), fl_lightning.run("digits", pooled))
+
+
 def test_no_cell_file_name_rare_category_or_traceback_reaches_the_server(caplog):
     tables = [patients(site).assign(name=lambda t: "PLANTED" + t.patient_id) for site in range(3)]
+    for table in tables:  # of people with many rows each
+        table["visit_id"] = table["Patient Name"] = "PLANTED" + (table.index // 20).astype(str)
     tables[0].loc[:3, ["ward", "outcome"]] = "PLANTED-RARE"
     tables[1]["only_here"], tables[2]["sparse"] = "PLANTED", np.nan
     tables[0]["sparse"] = tables[1]["sparse"] = np.nan
