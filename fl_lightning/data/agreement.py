@@ -110,13 +110,14 @@ class SiteData:
         ids = [name for name, use in data.column_notes.items() if use == columns.AN_ID]
         kinds = {name: _kind(values) for name, values in self._columns.items()}
         ids += [n for n, kind in kinds.items() if kind == "categories" and self._identifies(n)]
+        notes = data.column_notes
+        lacks = [name for name in self._config.data.ignore if notes and not match_name(name, notes)]
         return {
             "rows": [len(each) if each else 0 for each in splits],
             "form": form,
             "task": replace(task, classes=tuple(classes)).to_dict(),
             "columns": kinds | dict.fromkeys(ids if kinds else (), "id"),
-            "ignored": [name for name, use in data.column_notes.items() if use == "ignored"],
-        }
+        } | ({"lacks": lacks} if lacks else {})
 
     def _identifies(self, column: str) -> bool:
         """A person with many rows would pass for a common category, so a column's name decides."""
@@ -297,7 +298,7 @@ def agreed_plan(outlines: Sequence[Tree], config: Config) -> tuple[Tree, dict[in
         plan = {"rows": [each["rows"] for each in outlines], "task": _merged_task(outlines)}
         plan["columns"] = _agreed_columns([each["columns"] for each in outlines], problems)
         for name in config.data.ignore:
-            if not any(match_name(name, each["ignored"]) for each in outlines):
+            if all(name in each.get("lacks", ()) for each in outlines):
                 raise InputError(f"data.ignore: no site has a column {name}")
         if config.task.name == "auto" and not any(problems):
             _compare_classes([TaskSpec.from_dict(each["task"]) for each in outlines], problems)
