@@ -25,6 +25,8 @@ from fl_lightning.tasks.detection import mean_and_deviation
 FEW_VALUES = 20
 """Up to this many different numbers may well be codes for categories."""
 HASHED_WORDS = 1024
+PADDED_CODE = re.compile(r"0\d{3,}")
+"""As in postcodes and article numbers. A month or an hour has fewer digits."""
 AN_ID = "an id, so no input"
 _NUMBER_GAPS = r"|n/?a|nan|null|none|\?|-+|–|—|\.|#[a-z/0]+[!?]?"
 _CURRENCY = "[$€£¥₹]"
@@ -98,6 +100,8 @@ def read_column(
     column = without_missing(column, missing)
     is_categorical = known and "categories" in known
     if not is_categorical and (numbers := as_numbers(column, mark)) is not None:
+        if not known and column.dtype.kind == "O":
+            _require_no_codes(column)
         return numbers
     labels = as_labels(column)
     words = [word for word in USUAL_GAPS if missing == "auto" and word in labels.categories]
@@ -110,6 +114,15 @@ def read_column(
     if not labels.isna().all():
         raise ValueError(f"{column.name} holds numbers in one table and text in another")
     return np.full(len(labels), np.nan)
+
+
+def _require_no_codes(column: pd.Series) -> None:
+    texts = (value for value in _distinct(column)[1] if isinstance(value, str))
+    if code := next(filter(PADDED_CODE.fullmatch, texts), None):
+        raise ValueError(
+            f"{column.name} has {code}, which may be a code or a number; write it without leading "
+            f"zeros, {_OTHERWISE}"
+        )
 
 
 def _number_pattern(mark: str) -> str:
@@ -134,10 +147,13 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
 def as_numbers(column: pd.Series, mark: str) -> np.ndarray | None:
     """Return a column as float64 with NaN for its gaps, or None if it holds categories.
 
-    A date is its days since 1970. `mark` is the table's decimal mark, or empty if it is unknown.
+    A date is its days since 1970, and a duration its days. `mark` is the table's decimal mark, or
+    empty if it is unknown.
     """
     if is_datetime64_any_dtype(column):
         return _days(column)
+    if column.dtype.kind == "m":
+        return (column / pd.Timedelta(days=1)).to_numpy(np.float64, na_value=np.nan)
     if is_bool_dtype(column) or isinstance(column.dtype, pd.CategoricalDtype):
         return None
     if is_numeric_dtype(column):

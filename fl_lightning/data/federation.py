@@ -23,6 +23,9 @@ from fl_lightning.settings.fields import shortened
 from fl_lightning.tasks.detection import standardised, with_target_scale
 from fl_lightning.tasks.spec import TaskSpec
 
+_UNASKED = {"missing": USUAL_GAPS, "encoding": "cp1252"}
+"""What `auto` comes to where it does not stop to ask."""
+
 
 @dataclass(frozen=True)
 class Federation:
@@ -90,9 +93,9 @@ def load_federation(
     A run that exists has `recorded` how it read its data, and is not asked about that again.
     """
     stored = TaskSpec.from_dict(recorded) if recorded else None
-    if stored and config.data.missing == "auto":
-        gaps = config.data.model_copy(update={"missing": USUAL_GAPS})
-        config = config.model_copy(update={"data": gaps})
+    if stored:
+        settled = {key: v for key, v in _UNASKED.items() if getattr(config.data, key) == "auto"}
+        config = config.model_copy(update={"data": config.data.model_copy(update=settled)})
     settings, spare = config.data, "train" if may_lack_train else None
     if settings.is_own:
         dataset = read_own(config, keeps_labels=keeps_labels)

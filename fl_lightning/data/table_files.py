@@ -1,11 +1,11 @@
 """A table's file as a DataFrame, with no row lost and no text changed. Raises ValueError."""
 
+import codecs
 import csv
 import gzip
 import io
 import json
 import logging
-import math
 import re
 import warnings
 from collections.abc import Collection, Sequence
@@ -14,12 +14,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
 from python_calamine import CalamineError
 
-from fl_lightning.data.columns import as_numbers, decimal_marks
+from fl_lightning.data.columns import PADDED_CODE, as_numbers, decimal_marks
 from fl_lightning.machine import require_memory
 from fl_lightning.settings.fields import match_name, shortened
 
@@ -32,7 +31,6 @@ SUFFIXES = {
     "xlsx": "xlsx|xlsm|xls|ods",
     "text": "txt",
 }
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
 _SAMPLE_LINES = 2000
 _TITLE_LINES = 20
 _MEMORY_PER_BYTE = 10
@@ -55,7 +53,7 @@ def split_files(root: Path, form: str) -> dict[str, list[Path]]:
 
 
 def read_table(
-    path: Path, form: str, wanted: Sequence[str], verbatim: Collection[str]
+    path: Path, form: str, wanted: Sequence[str], verbatim: Collection[str], encoding: str
 ) -> pd.DataFrame:
     """Read a file whose heading has one of the `wanted` columns. The `verbatim` ones stay text.
 
@@ -66,7 +64,7 @@ def read_table(
             raise ValueError("it is empty")
         require_memory(_MEMORY_PER_BYTE * size, f"the table in {path}", "use fewer rows")
         file.seek(0)
-        content = file.read() if form in ("xlsx", "parquet") else _as_utf8(file.read())
+        content = file.read() if form in ("xlsx", "parquet") else _as_utf8(file.read(), encoding)
     match form:
         case "csv":
             return _without_totals(_csv(content, wanted, verbatim), path)
@@ -82,16 +80,38 @@ def read_table(
     return frame.set_axis(pd.RangeIndex(1, 1 + len(frame)))
 
 
-def _as_utf8(content: bytes) -> bytes:
-    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
-    # Valid UTF-8 is never an accident, though the library may find its characters unlikely.
-    match = min(matches, key=lambda m: ("\0" in str(m), m.encoding != "utf_8"), default="\0")
-    if "\0" in str(match):
-        raise ValueError(
-            "it is not text in UTF-8, UTF-16 or Windows-1252; save it as CSV, or give "
-            "data.name=xlsx or parquet if it is that"
-        )
-    return str(match).encode()
+def _as_utf8(content: bytes, encoding: str) -> bytes:
+    """Unicode is never an accident. `encoding` is that of a file which is not."""
+    is_wide = content.startswith((codecs.BOM_LE, codecs.BOM_BE)) or b"\0" in content[:1000]
+    other = "cp1252" if encoding == "auto" else encoding
+    for name in ("utf-16",) if is_wide else ("utf-8-sig", other):
+        with suppress(UnicodeError):
+            text = content.decode(name)
+            is_assumed = name == other != encoding
+            if "\0" in text or (is_assumed and _is_another_script(content)):
+                break
+            if is_assumed:
+                log.info("a file is read as Windows-1252; data.encoding changes that")
+            return text.encode()
+    raise ValueError(
+        f"it is not text in UTF-8, UTF-16 or {other}; give data.encoding, such as cp932 or cp1251, "
+        "save it as CSV, or give data.name=xlsx or parquet if it is that"
+    )
+
+
+def _is_another_script(content: bytes) -> bool:
+    """Western words have a few accents among ASCII letters. Other scripts' words have little else.
+
+    Detectors of encodings are no help: on a table's few words they miss Windows-1252 too.
+    """
+    lines = islice((line for line in io.BytesIO(content) if not line.isascii()), _SAMPLE_LINES)
+    words = {w for w in re.findall(rb"[A-Za-z\x80-\xff]+", b"".join(lines)) if not w.isascii()}
+    dense = sum(
+        2 * sum(byte > 127 for byte in word) > len(word)
+        and bool(re.search(rb"([\x80-\xff])(?!\1)[\x80-\xff]", word))
+        for word in words
+    )
+    return 3 * dense > len(words)
 
 
 def _lines(content: bytes) -> dict[int, str]:
@@ -142,6 +162,7 @@ def _csv(content: bytes, wanted: Sequence[str], verbatim: Collection[str]) -> pd
     marks = decimal_marks(
         cell for row in rows for cell, skip in zip(row, is_text, strict=False) if not skip
     )
+    padded = {place for row in rows for place, x in enumerate(row) if PADDED_CODE.fullmatch(x)}
     mark = marks.pop() if len(marks) == 1 else "." if delimiter == "," and not marks else ""
     dialect: dict[str, Any] = {
         "delimiter": delimiter,
@@ -159,7 +180,7 @@ def _csv(content: bytes, wanted: Sequence[str], verbatim: Collection[str]) -> pd
                 names=range(len(heading)),
                 index_col=False,
                 # Without a known mark, no cell may be taken for a number yet.
-                dtype={place: str for place, text in enumerate(is_text) if text or not mark},
+                dtype={i: str for i, text in enumerate(is_text) if text or i in padded or not mark},
                 decimal=mark or ".",
                 keep_default_na=False,
                 na_values=[""],

@@ -60,7 +60,8 @@ def from_files(config: Config, *, holds_out: bool = True, with_tests: bool = Fal
         shards = []
         for path in paths:
             with _naming(f"data.root: {path}: "):
-                shards.append(_as_frame(read_table(path, settings.name, wanted, verbatim)))
+                table = read_table(path, settings.name, wanted, verbatim, settings.encoding)
+                shards.append(_as_frame(table))
         if settings.name == "text" and _takes_text(config):
             with _naming(f"data.root: {paths[0]}: "):
                 return pd.DataFrame({"text": packed([each.text.item() for each in shards], config)})

@@ -43,6 +43,7 @@ FORMER_VALUES: dict[str, Any] = {
     "task.mode": "auto",
     "data.categorical": [],
     "data.client_column": "",
+    "data.encoding": "auto",
     "data.end_token": False,
     "data.ignore": [],
     "data.max_tokens": "auto",

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fl_lightning.plugins.references import is_reference
 from fl_lightning.settings.fields import (
@@ -24,6 +24,14 @@ USUAL_GAPS = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "?")
 def _as_text(name: Any) -> Any:
     """A column may well be called 2024."""
     return str(name) if isinstance(name, int | float) and not isinstance(name, bool) else name
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode("ascii" if name == "auto" else name)
+    except (LookupError, ValueError):
+        raise ValueError("must be an encoding that Python knows, such as cp932") from None
+    return name
 
 
 Column = Annotated[str, BeforeValidator(_as_text)]
@@ -72,6 +80,9 @@ class DataSettings(Section):
     missing: Literal["auto"] | Columns = "auto"
     """The words or numbers that mean a gap in a table, beside an empty cell. `auto` takes `NA`, `?`
     and the like for gaps, and stops where they could be values."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] = "auto"
+    """The encoding of a table's files that are neither UTF-8 nor UTF-16, such as `cp932` for
+    Shift-JIS. `auto` is Windows-1252, and stops at text that looks like another script."""
     categorical: Columns = ()
     """A table's columns that hold categories, whatever they look like."""
     ignore: Columns = ()

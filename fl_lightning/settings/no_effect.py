@@ -104,6 +104,11 @@ _JOB_RULES = (
         "it needs a table, such as data.name=csv",
     ),
     Rule(
+        ("data.encoding",),
+        lambda job: job.data.name not in ("csv", "jsonl", "text"),
+        "it needs a file of text, such as data.name=csv",
+    ),
+    Rule(
         ("data.window",),
         lambda job: job.data.name not in ("folder", "npz"),
         "it needs data.name=folder or npz",

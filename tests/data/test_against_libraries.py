@@ -131,10 +131,11 @@ def test_each_format_gives_the_table_that_pandas_wrote(suffix):
 def test_parquets_shards_and_own_types():
     frame = table(pd.Categorical(cycle("10", "20"))).assign(small=np.float32(X), day=MOMENTS.date)
     frame["y"] = frame["y"].astype("category")
+    frame["stay"] = MOMENTS - MOMENTS[0]
     frame[:10].to_parquet("train-00000-of-00002.parquet")
     frame[10:].to_parquet("train-00001-of-00002.parquet")
     frame.to_parquet("test-00000-of-00001.parquet")
-    assert_same(load("parquet"), frame.assign(day=MOMENTS.floor("D")))
+    assert_same(load("parquet"), frame.assign(day=MOMENTS.floor("D"), stay=range(ROWS)))
 
 
 def test_one_instant_is_one_value_on_both_sides_of_summer_time():

@@ -171,6 +171,7 @@ def test_a_column_of_lists_is_a_multilabel_target(both):
         ("x,price\n" + "inf,0.5\n2,0.7\n" * 3, "x is infinite in row 2"),
         ("x,price\n" + "".join(f"{n},0.5\n<8,0.7\n" for n in range(30)), "has '<8'.*data.missing"),
         ("x,price\n" + "".join(f"{n} kg,0.5\n" for n in range(30)), "only once.*data.ignore"),
+        ("x,price\n" + "01234,0.5\n90210,0.7\n" * 3, "01234, which may be a code.*categorical"),
         ("x,price\n" + "$1,0.5\n€1,0.7\n" * 3, r"both \$ and €"),
         ("x,price\n" + "NA,0.5\n,0.7\nEU,1\n" * 3, "x has NA, which may be a value or a gap"),
         ("x,price\n" + "1,NA\n2,EU\n3,AS\n" * 3, "price has NA, which may be a value or a gap"),
@@ -211,6 +212,25 @@ def test_settings_settle_what_is_in_doubt(settings, x, classes):
         assert (column, task.classes) == ({"name": "x", **x}, classes)
     else:
         assert sorted(column["categories"]) == x["categories"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [("cp932", "北海道 愛知"), ("cp1251", "да нет"), ("gbk", "女 男"), ("euc_kr", "부산 서울")],
+)
+def test_another_script_is_refused_until_its_encoding_is_given(encoding, words):
+    content = "x,price\n" + "".join(f"{n},{words.split()[n % 2]}\n" for n in range(10))
+    with pytest.raises(fl_lightning.InputError, match=r"give data\.encoding"):
+        federation(content.encode(encoding))
+    for saved in (encoding, "utf-8"):
+        task = federation(content.encode(saved), {"data.encoding": encoding}).task
+        assert task.classes == tuple(words.split())
+
+
+@pytest.mark.parametrize("words", ["hiver été", "ação não", "größe µg", "€ €€"])
+def test_western_text_needs_no_encoding(words):
+    content = "x,price\n" + "".join(f"{n},{words.split()[n % 2]}\n" for n in range(10))
+    assert federation(content.encode("cp1252")).task.classes == tuple(words.split())
 
 
 def test_every_category_that_recurs_has_an_input_and_a_constant_is_zero():
