@@ -3,6 +3,7 @@
 from fl_lightning.data.federation import Federation
 from fl_lightning.models.inspection import inspect_model
 from fl_lightning.models.probing import federation_for
+from fl_lightning.runs.model_file import earlier_task
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import shortened
 from fl_lightning.training.loop import require_startable
@@ -11,7 +12,7 @@ from fl_lightning.training.summary import client_table
 
 
 def print_job(config: Config) -> None:
-    federation = federation_for(config)
+    federation = federation_for(config, earlier=earlier_task(config))
     task = federation.task
     held_out = ", ".join(f"{len(e):,} {name}" for name, e in federation.held_out.items())
     config = inspect_model(config, federation)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, cast
 
@@ -87,13 +87,16 @@ def load_federation(
     may_lack_train: bool = False,
     keeps_labels: bool = False,
     recorded: dict[str, Any] | None = None,
+    earlier: TaskSpec | None = None,
 ) -> Federation:
     """A server whose nodes have data of their own `may_lack_train`; its test set then stands in.
 
     A run that exists has `recorded` how it read its data, and is not asked about that again.
+    A new one follows the `earlier` run that its model.weights come from.
     """
     stored = TaskSpec.from_dict(recorded) if recorded else None
     if stored:
+        earlier = stored if config.model.weights else None
         settled = {key: v for key, v in _UNASKED.items() if getattr(config.data, key) == "auto"}
         config = config.model_copy(update={"data": config.data.model_copy(update=settled)})
     settings, spare = config.data, "train" if may_lack_train else None
@@ -106,10 +109,15 @@ def load_federation(
     else:
         fills_alpha = stored.fills_alpha if stored else True
         dataset = read_dataset(settings, spare, config.task.name, fills_alpha=fills_alpha)
-    return divide(config, dataset, stored)
+    return divide(config, dataset, stored, earlier)
 
 
-def divide(config: Config, dataset: Dataset, stored: TaskSpec | None = None) -> Federation:
+def divide(
+    config: Config,
+    dataset: Dataset,
+    stored: TaskSpec | None = None,
+    earlier: TaskSpec | None = None,
+) -> Federation:
     settings = config.data
     rows = _subset(config, "train_size", len(dataset.train))
     test_rows = np.sort(_subset(config, "test_size", len(dataset.test)))
@@ -132,6 +140,9 @@ def divide(config: Config, dataset: Dataset, stored: TaskSpec | None = None) -> 
     shares = _partition(config, dataset, rows)
     train = dataset.train[rows[np.concatenate(shares)]]
     task, encode = _fitted(dataset, train, stored)
+    if earlier and (dataset.fit or not dataset.task):  # a user's Dataset is taken as it is
+        task = _continued(task, earlier)
+        encode = _encoder_for(task, dataset, train)
     return Federation(
         task,
         encode(train),
@@ -162,6 +173,33 @@ def _fitted(
         return task, lambda examples: examples
     task = with_target_scale(task, train.labels)
     return task, lambda examples: Examples(examples.inputs, standardised(examples.labels, task))
+
+
+def _continued(task: TaskSpec, earlier: TaskSpec) -> TaskSpec:
+    """Return a task with an earlier one's order and scales, wherever both have the same things."""
+    kept = ["mean", "std"] if task.channels == earlier.channels else []
+    if task.column_names == earlier.column_names != set():
+        kept += ["columns", "shape"]
+    own, known = set(task.classes), set(earlier.classes)
+    if task.name == earlier.name and (own <= known if task.has_classes else own == known):
+        kept += ["classes", "target_mean", "target_std"]
+    return replace(task, **{key: getattr(earlier, key) for key in kept})
+
+
+def _encoder_for(task: TaskSpec, dataset: Dataset, train: Examples) -> Encoder:
+    """Return what gives a data set's examples another task's order and scales."""
+    encode = dataset.fit(train, task)[1] if dataset.fit else None
+    numbers = torch.tensor([task.classes.index(name) for name in dataset.classes])
+
+    def encoded(examples: Examples) -> Examples:
+        inputs, labels = examples.inputs, examples.labels
+        if task.classes != dataset.classes:
+            labels = numbers[labels] if task.has_classes else labels[:, numbers.argsort()]
+        if encode:
+            return encode(Examples(inputs, labels))
+        return Examples(inputs, standardised(labels, task) if task.target_mean else labels)
+
+    return encoded
 
 
 def _partition(config: Config, dataset: Dataset, rows: np.ndarray) -> list[np.ndarray]:

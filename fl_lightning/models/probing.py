@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -236,10 +237,12 @@ def federation_for(
     *,
     may_lack_train: bool = False,
     recorded: dict[str, Any] | None = None,
+    earlier: TaskSpec | None = None,
     load: Callable[..., Federation] = load_federation,
 ) -> Federation:
     """Load a job's data, with its task in the form that its model calls for."""
-    federation = load(config, may_lack_train=may_lack_train, recorded=recorded)
+    load = partial(load, recorded=recorded, earlier=earlier)
+    federation = load(config, may_lack_train=may_lack_train)
     if not config.model.is_own:
         return federation
     try:
@@ -255,7 +258,7 @@ def federation_for(
     if is_users and task.name in ("classification", NO_TASK) and not task.label_shape:
         if width == 1 and task.outputs not in (1, 2) and config.task.name == "auto":
             settings = config.task.model_copy(update={"name": "regression"})
-            federation = load(config.model_copy(update={"task": settings}), recorded=recorded)
+            federation = load(config.model_copy(update={"task": settings}))
         elif has_own_step and config.data.is_own and task.has_classes and width in (None, 1):
             federation = load(config, keeps_labels=True)
 

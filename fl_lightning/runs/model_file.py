@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 import safetensors.torch
 import torch
@@ -17,6 +18,8 @@ from fl_lightning.runs.layout import RUN_FORMAT, damage_error
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.spec import TaskSpec
 
+_TASK_KEY = "fl-lightning"
+
 
 def file_names(models: Mapping[str, Tensors]) -> dict[str, str]:
     """Return each model's file, by its suffix. Another name for the main model shares its file."""
@@ -24,6 +27,25 @@ def file_names(models: Mapping[str, Tensors]) -> dict[str, str]:
         suffix: f"model{'' if weights is models[''] else suffix}.safetensors"
         for suffix, weights in models.items()
     }
+
+
+def metadata_of(task: TaskSpec) -> dict[str, str]:
+    # One entry, since safetensors writes several in a random order and runs are compared by hash.
+    return {_TASK_KEY: json.dumps({"format": RUN_FORMAT, **task.to_dict()})}
+
+
+def earlier_task(config: Config) -> TaskSpec | None:
+    """Return how the run that wrote model.weights read its data, if a run did."""
+    if config.model.weights:
+        # `load_first_weights` tells of a file that cannot be read.
+        with suppress(
+            OSError, KeyError, TypeError, ValueError, InputError, safetensors.SafetensorError
+        ):
+            with safetensors.safe_open(first_weights(config), "pt") as file:
+                entries = json.loads(file.metadata()[_TASK_KEY])
+            del entries["format"]
+            return TaskSpec.from_dict(entries)
+    return None
 
 
 def encode_models(
@@ -37,15 +59,13 @@ def encode_models(
     shared, local = shared_and_local(model, config.model)
     left_out = set(map(id, local.values()))
     has_adapters = any("peft_config" in vars(layer) for layer in model.modules())
-    # One entry, since safetensors writes several in a random order and runs are compared by hash.
-    metadata = {"fl-lightning": json.dumps({"format": RUN_FORMAT, **task.to_dict()})}
     for name, weights in files.items():
         personal = {key: weights[key] for key in weights if is_personal(key)}
         assign(shared, Lazy(shared, weights.__getitem__))
         state = tensors_of(model) if has_adapters else model.state_dict(keep_vars=True)
         state = {k: v for k, v in state.items() if isinstance(v, Tensor) and id(v) not in left_out}
         state |= personal
-        yield name, safetensors.torch.save(copy_of(state), metadata)
+        yield name, safetensors.torch.save(copy_of(state), metadata_of(task))
 
 
 def read_models(folder: RunFolder, like: Mapping[str, Tensors]) -> dict[str, Tensors]:
@@ -67,6 +87,23 @@ def read_model(folder: RunFolder, file: str, like: Tensors) -> Tensors:
             cause = f"{path} is not the model that config.toml describes: see {name}"
             raise damage_error(path, cause)
     return {name: saved[name] for name in like}
+
+
+def require_same_inputs(config: Config, task: TaskSpec) -> None:
+    """Refuse model.weights whose inputs stand for other columns or categories than this job's."""
+    if not (task.columns and (earlier := earlier_task(config)) and earlier.columns):
+        return
+    own, theirs = (
+        [(c["name"], c.get("categories"), c.get("has_gaps")) for c in each.columns]
+        for each in (task, earlier)
+    )
+    if own != theirs:
+        odd = task.column_names ^ earlier.column_names
+        cause = f"only one has {min(odd)}" if odd else "their order or their categories differ"
+        raise InputError(
+            f"model.weights = {config.model.weights}: it was trained on other columns than this "
+            f"job's: {cause}"
+        )
 
 
 def load_first_weights(model: nn.Module, config: Config) -> None:

@@ -14,6 +14,7 @@ from fl_lightning.models.devices import clients_device, gpu_memory_bytes
 from fl_lightning.models.inspection import check_model
 from fl_lightning.models.probing import federation_for
 from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.model_file import earlier_task
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.no_effect import own_optimizer_rule, warn_of_no_effect
 from fl_lightning.sweeps.folders import State, state_of
@@ -46,7 +47,7 @@ def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Chec
             engine = run.config.engine.model_copy(update={"name": "local"})
             run = replace(run, config=run.config.model_copy(update={"engine": engine}))
         config = run.config  # a model of the user's may settle the task, and a checkpoint tokenises
-        model = config.model if config.model.is_external else ()
+        model = config.model if config.model.is_external else config.model.weights
         sharing.setdefault(repr((config.seed, config.data, config.task.name, model)), []).append(
             run
         )
@@ -55,7 +56,7 @@ def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Chec
     for alike in sharing.values():
         run = alike[0]
         try:
-            federation = federation_for(run.config)
+            federation = federation_for(run.config, earlier=earlier_task(run.config))
             fingerprint = federation.fingerprint()
             for run in alike:
                 is_done = state_of(out / run.name, run, fingerprint) == State.FINISHED

@@ -86,6 +86,10 @@ class TaskSpec:
         return self.name == "classification"
 
     @property
+    def column_names(self) -> set[str]:
+        return {column["name"] for column in self.columns}
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         """Of one example, as the model gets it."""
         return (self.channels, self.height, self.width) if self.shape is None else self.shape

@@ -21,11 +21,11 @@ from fl_lightning.models.huggingface import AUTO_CLASSES, task_type
 from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.models.personal import personal_name, shared_and_local
 from fl_lightning.models.tensors import assign, copy_of
-from fl_lightning.plugins.references import is_reference
+from fl_lightning.plugins.references import GIVEN, is_reference
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import MODEL
 from fl_lightning.runs.migrate import former_values
-from fl_lightning.runs.model_file import read_model
+from fl_lightning.runs.model_file import metadata_of, read_model
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.reader import config_from
 from fl_lightning.tasks.spec import TaskSpec
@@ -44,6 +44,11 @@ def export_model(
 ) -> str:
     """Write into `out`, which appears whole or not at all. Return the code that loads it."""
     summary = folder.result().summary
+    if "model.name" not in overrides and summary["config"]["model"]["name"].startswith(GIVEN):
+        raise InputError(
+            "the run was given its model as an object; give model.name=file.py:Class, or load "
+            f"{folder.checked_model(weights)} into it with load_state_dict"
+        )
     config, task = _model_config(summary["config"], overrides), TaskSpec.from_dict(summary["task"])
     config.model.require_installed()
     if config.model.local and client not in range(config.data.clients):
@@ -88,7 +93,7 @@ def _write(model: Any, config: Config, task: TaskSpec, folder: Path, shown: Path
         with without_banners():
             lines = _write_transformer(model, config, task, folder, shown)
     else:
-        safetensors.torch.save_file(copy_of(model.state_dict()), folder / MODEL)
+        safetensors.torch.save_file(copy_of(model.state_dict()), folder / MODEL, metadata_of(task))
         lines = [f"model.load_state_dict(safetensors.torch.load_file({str(shown / MODEL)!r}))"]
     (folder / TASK_FILE).write_text(json.dumps(task.to_dict(), indent=2), encoding="utf-8")
     loading = "\n".join(f"  {line}" for line in lines)

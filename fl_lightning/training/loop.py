@@ -19,7 +19,7 @@ from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.runs.folder import fingerprints
 from fl_lightning.runs.layout import BEST
-from fl_lightning.runs.model_file import file_names, load_first_weights
+from fl_lightning.runs.model_file import file_names, load_first_weights, require_same_inputs
 from fl_lightning.runs.result import Row
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.tasks import Score
@@ -41,6 +41,7 @@ def require_startable(config: Config, federation: Federation) -> None:
             "by; hold one out with data.validation=0.1"
         )
     if config.model.weights:
+        require_same_inputs(config, federation.task)
         load_first_weights(build_model(config, federation.task), config)
 
 

@@ -19,7 +19,7 @@ from fl_lightning.models.probing import federation_for
 from fl_lightning.plugins.references import short_name
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import BEST, RECORD, as_csv, checkpoint_paths
-from fl_lightning.runs.model_file import encode_models
+from fl_lightning.runs.model_file import earlier_task, encode_models
 from fl_lightning.runs.record import write_record
 from fl_lightning.runs.result import Observer, Result
 from fl_lightning.settings.config import Config
@@ -82,7 +82,11 @@ def _prepared(
     if not (is_deployed or uses_cluster(config.engine)):
         check_gpus(config.engine)
     observer.preparing(f"reading {short_name(config.data.name)}")
-    federation = federation_for(config, may_lack_train=is_deployed, recorded=folder.recorded_task())
+    recorded = folder.recorded_task()
+    earlier = None if recorded else earlier_task(config)
+    federation = federation_for(
+        config, may_lack_train=is_deployed, recorded=recorded, earlier=earlier
+    )
     config = inspect_model(config, federation, is_new=folder.is_new)
     if folder.is_new:
         require_startable(config, federation)

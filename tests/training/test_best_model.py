@@ -127,6 +127,33 @@ def test_a_hugging_face_run_goes_on_from_an_earlier_ones_weights(lora, tmp_path)
     assert second.summary["saving"] == 1
 
 
+@pytest.mark.parametrize("target", ["label", "price"])
+def test_weights_from_a_run_keep_their_columns_classes_and_scales(target):
+    table = tasks.sentences(60).drop(columns="text")
+    job = {"model.name": "mlp", "data.target": target, "train.rounds": 1}
+    test = table[table.label != "cat"]
+    first = tasks.run(job, data=(table, test))
+    # Other shares of the categories, another mean, a class fewer, and the columns reversed.
+    data = test.sort_values("site")[8:].iloc[:, ::-1], test
+    job |= {"model.weights": first.folder, "train.lr": 1e-12}
+    second = tasks.run(job, data=data)
+    rows = fl_lightning.resume(second.folder, {"train.rounds": 2}, data=data).metrics
+    assert [row["loss"] for row in rows] == pytest.approx([first.metrics[0]["loss"]] * 2, rel=1e-5)
+    with pytest.raises(InputError, match=r"other columns.*only one has place"):
+        tasks.run(job, data=table.rename(columns={"site": "place"}))
+
+
+def test_weights_from_a_run_keep_the_scale_of_their_pixels(trained):
+    job = {"method.name": "fedavg", "train.rounds": 1, "train.lr": 1e-12, "data.train_size": 20}
+    task = small_run(job | {"model.weights": trained.folder}).summary["task"]
+    assert task == trained.summary["task"] != small_run(job).summary["task"]
+
+
+def test_export_says_how_to_load_a_model_that_was_given_as_an_object(cli):
+    folder = small_run(JOB | {"model.name": partly_frozen, "train.rounds": 1}).folder
+    assert "best.safetensors into it" in str(cli("export", str(folder), "--best", "--out", "x"))
+
+
 def test_a_sweep_notices_other_weights_under_the_same_name(trained):
     shutil.copy(trained.folder / "model.safetensors", "first.safetensors")
     Path("mine.toml").write_text('base = "digits"\n[grid]\nseed = [0]')

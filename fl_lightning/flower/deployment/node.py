@@ -99,7 +99,7 @@ class _Site:
             read = partial(own_splits, config, task, validates=validates)
             self._splits: Callable[[int], Splits] = cache(read)
         else:
-            federation = federation_for(config)
+            federation = federation_for(config, earlier=task if config.model.weights else None)
             if federation.task != task:
                 raise ShareableError(f"its copy of {config.data.name} differs from the server's")
             self._splits = lambda k: (federation.share(k), federation.validation_share(k))
