@@ -36,7 +36,8 @@ def build_model(config: Config, task: TaskSpec) -> nn.Module:
     """Return the model on the CPU. The same seed gives the same weights in every process."""
     settings = config.model
     if settings.name == "huggingface":
-        return huggingface(config, task)
+        with exact_switches_kept(settings.checkpoint):
+            return huggingface(config, task)
     with (
         Draw(config.seed, "model").as_every_default(),
         exact_switches_kept(settings.name),

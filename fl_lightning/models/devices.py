@@ -166,7 +166,7 @@ class _Switches:
 
 @contextmanager
 def exact_switches_kept(model_name: str) -> Iterator[None]:
-    """Keep a model's constructor from undoing the switches that a job on a GPU has set."""
+    """Keep a model's constructor or start hooks from undoing the switches of a job on a GPU."""
     was_exact = _Switches.current() == _Switches()
     try:
         yield

@@ -13,7 +13,7 @@ from fl_lightning.data.items import BATCH_HOOKS, overrides
 from fl_lightning.data.lazy import LazyDataset, datamodule_in
 from fl_lightning.errors import InputError
 from fl_lightning.models.build import meta_model
-from fl_lightning.models.custom import lightning_package
+from fl_lightning.models.custom import lightning_package, own_test_step
 from fl_lightning.models.personal import shared_and_local
 from fl_lightning.models.probing import Trial, describe_inputs, final_layer, require_suitable
 from fl_lightning.models.scoring import plan_scoring
@@ -89,6 +89,9 @@ def check_model(config: Config, federation: Federation, *, is_new: bool = True) 
             raise InputError("dadaquant needs a task's loss, and the model's forward suits none")
         if has_own_step and not overrides(trial.model, "configure_optimizers"):
             raise InputError("it has a training_step, and so needs configure_optimizers too")
+        # A plain Trainer can fit and test a module without ever calling its `validation_step`.
+        if is_new and scoring.problem and own_test_step(trial.model) == "test_step":
+            raise InputError(scoring.problem)
         if is_new and not has_own_step:
             _require_no_batch_hooks(trial.model, trial.datamodule)
             _check_training_output(trial)

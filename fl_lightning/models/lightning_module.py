@@ -23,7 +23,7 @@ from fl_lightning.data.batches import InOrder
 from fl_lightning.data.items import BATCH_HOOKS, Batch, overrides
 from fl_lightning.errors import InputError
 from fl_lightning.models.custom import adapt_layers, in_training, lightning_package, own_test_step
-from fl_lightning.models.devices import CPU
+from fl_lightning.models.devices import CPU, exact_switches_kept
 from fl_lightning.models.lightning_setup import leave_fit, running, set_progress, trainer_on
 from fl_lightning.models.snapshot import Changes, Snapshot
 from fl_lightning.models.tensors import assign, checksums, named_tensors, tensors_of, weights_of
@@ -155,8 +155,9 @@ def logged_in_test(
     """Run a module's own test, and return the mean of all that it logs."""
     step, loader = str(own_test_step(module)), Loader.of(batches)
     package, is_test = str(lightning_package(module, step)), step == "test_step"
-    with _borrowed(module, config, device, datamodule), running():
-        callbacks = [_Callbacks(), _KeptWeights(module)]
+    with _borrowed(module, config, device, datamodule), running(), ExitStack() as starting:
+        starting.enter_context(exact_switches_kept(config.model.name))
+        callbacks = [_Callbacks(), _KeptWeights(module), _AtFirstEpoch(starting.close)]
         trainer = trainer_on(device, package=package, callbacks=callbacks)
         view = _view(datamodule, trainer, test_dataloader=loader, val_dataloader=loader)
         run = trainer.test if is_test else trainer.validate
@@ -205,6 +206,18 @@ class _Callbacks:
                 )
             if kinds & _LEFT_OUT:
                 trainer.callbacks.remove(callback)
+
+
+@dataclass
+class _AtFirstEpoch:
+    """Calls a function once a module's start hooks have run for a test."""
+
+    call: Callable[[], None]
+
+    def on_test_epoch_start(self, trainer: Any, module: Any) -> None:
+        self.call()
+
+    on_validation_epoch_start = on_test_epoch_start
 
 
 class _KeptWeights:
@@ -289,6 +302,7 @@ class _Fit:
                 # Every start draws alike, so a random projection is the same for all.
                 draw = Draw(config.seed, "start")
                 self._starting.enter_context(draw.as_every_default(self._device))
+                self._starting.enter_context(exact_switches_kept(config.model.name))
                 trainer.fit(in_training(module), *loaders)
             if self._started:
                 self._started.collect_weights()

@@ -112,11 +112,13 @@ class Trial:
         return self._attempt(lambda: self._forward(lambda batch: batch, "train"))
 
     def logged(self) -> dict[str, float]:
-        return self._attempt(
-            lambda: logged_in_test(
-                self.model, self.config, self.device, self._batches("test"), self.datamodule
-            )
-        )
+        def work(size: int) -> dict[str, float]:
+            batches = self._batches("test", size)
+            return logged_in_test(self.model, self.config, self.device, batches, self.datamodule)
+
+        with suppress(Exception):  # it may only mind so small a batch
+            return self._attempt(lambda: work(_FEW))
+        return self._attempt(lambda: work(self.config.train.batch_size))
 
     def rehearse(self) -> Rehearsal:
         """Train as a client would, with one small batch an epoch. This changes the weights."""

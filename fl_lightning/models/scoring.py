@@ -31,7 +31,7 @@ class Scoring:
     logged: Mapping[str, str] = field(default_factory=dict)
     """The column for each name that a LightningModule logs in its own test."""
     problem: str = ""
-    """Why a module's own test is not used."""
+    """How a module's own test fails, if it does."""
 
     @property
     def columns(self) -> list[str]:
@@ -48,8 +48,9 @@ def plan_scoring(config: Config, federation: Federation, trial: Trial | None = N
             logged, problem = _logged_names(trial)
             has_metrics = has_metrics and _suits_task(trial, exactly=bool(logged))
         with error_context("model.name", config.model.name):
-            if problem and not has_metrics:
-                raise InputError(problem)
+            if own_test_step(trial.model) and not (logged or has_metrics):
+                step = own_test_step(trial.model)
+                raise InputError(problem or f"its {step} logs nothing; call self.log there")
         if not (lightning_package(trial.model) or federation.task.name != NO_TASK):
             logged = {}
     if not (has_metrics or logged):
@@ -71,7 +72,7 @@ def _logged_names(trial: Trial) -> tuple[dict[str, str], str]:
     except Exception as error:
         return {}, f"its {step} fails: {describe(error)}"
     columns = {name: f"test_{name}" if name in _TAKEN else name for name in names}
-    return columns, "" if names else f"its {step} logs nothing; call self.log there"
+    return columns, ""
 
 
 @torch.no_grad()

@@ -1,7 +1,9 @@
 """The Python state of a user's model: all that it holds beside its weights.
 
 A worker has one model for many clients. A `Snapshot` notes what every list, dict, object and plain
-tensor within it contains. After a client has trained, the differences are that client's to keep,
+tensor within it contains, and the attributes of its classes.
+
+After a client has trained, the differences are that client's to keep,
 and the model is put back as it was. All this happens in place, so whatever refers to an object,
 such as a hook's closure, still does afterwards.
 
@@ -13,7 +15,7 @@ import random
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from enum import Enum
 from functools import reduce
@@ -55,6 +57,11 @@ _LARGEST_WALKED = 10_000
 """The items of a larger list or dict, such as a vocabulary, are taken not to change inside."""
 _CACHES = {"_metric_attributes", "_current_fx_name", "_flat_weight_refs"}
 """Attributes that Lightning and torch fill by themselves, with what holds only in one process."""
+_LIBRARIES = {
+    *("torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric"),
+    *("transformers", "peft", "fl_lightning", *sys.stdlib_module_names),
+} - {"__main__"}
+"""Their classes' own attributes are no client's state."""
 
 
 class Changes(NamedTuple):
@@ -82,6 +89,13 @@ class Snapshot:
         self._paths = {id(value): path for path, value in self._objects.items()}
         self._contents: dict[str, Any] = {}
         self._walk({"self": model, **(others or {})})
+        # A class's attributes are no dict that can be written to, so a copy stands in for them.
+        self._copies = {cls: _attributes_of(cls) for cls in _users_classes(self._objects.values())}
+        for cls, attributes in self._copies.items():
+            name = cls.__name__
+            while f"{name}.__dict__" in self._objects:
+                name += "'"
+            self._walk({f"{name}.__dict__": attributes})
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -103,15 +117,26 @@ class Snapshot:
             waiting.extend((path + step, child) for step, child in _children(value))
 
     def _changed(self) -> Iterator[tuple[str, Any, Any]]:
+        for cls, attributes in self._copies.items():
+            _fill(attributes, _attributes_of(cls))
         for path, content in self._contents.items():
             value = self._objects[path]
             if content is None or not _holds(value, content):
                 yield path, value, content
 
+    def _update_classes(self) -> None:
+        for cls, attributes in self._copies.items():
+            now = _attributes_of(cls)
+            for key in now.keys() - attributes.keys():
+                delattr(cls, key)
+            for key, value in _edits(attributes, now).items():
+                setattr(cls, key, value)
+
     def restore(self) -> None:
         """Undo every change but those to the weights' values."""
         for _, value, content in self._changed():
             _fill(value, content)
+        self._update_classes()
         for tensor, requires_grad, hooks in self._gradients:
             tensor.grad = None
             tensor.requires_grad_(requires_grad)
@@ -187,12 +212,29 @@ class Snapshot:
                     value[key] = item
             else:
                 _fill(value, reader.read(content))
+        self._update_classes()
         for index, requires_grad in flags.items():
             self._gradients[int(index)][0].requires_grad_(requires_grad)
 
     def _classes(self) -> dict[str, type]:
         """Name the classes that are in use, since a local one has no import path."""
         return {_name_of(cls): cls for cls in set(map(type, self._objects.values()))}
+
+
+def _users_classes(objects: Iterable[Any]) -> list[type]:
+    """Return the user's own classes of layers, callbacks, optimizers and schedulers."""
+    kinds = (cls for cls in dict.fromkeys(map(type, objects)) if hasattr(cls, "state_dict"))
+    bases = dict.fromkeys(base for cls in kinds for base in cls.__mro__)
+    return [cls for cls in bases if cls.__module__.partition(".")[0] not in _LIBRARIES]
+
+
+def _attributes_of(cls: type) -> dict[str, Any]:
+    """Return a class's own data: neither Python's entries, nor methods and properties."""
+    return {
+        key: value
+        for key, value in vars(cls).items()
+        if not (key.startswith("__") or hasattr(type(value), "__get__"))
+    }
 
 
 def _address(tensor: Tensor) -> int | None:

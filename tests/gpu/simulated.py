@@ -231,6 +231,25 @@ def _require_one_device(function, tensors, places):
         )
 
 
+def _with_cuda_graphs(compile_):
+    """Return a `torch.compile` whose reduce-overhead mode spoils each output at the next call."""
+
+    def compiled(model, *, mode=None, **options):
+        if mode != "reduce-overhead":
+            return compile_(model, mode=mode, **options)
+        last = []
+
+        def overwrite(layer, inputs, output):
+            while last:
+                last.pop().fill_(torch.nan)
+            last.append(output.data)
+
+        model.register_forward_hook(overwrite)
+        return model
+
+    return compiled
+
+
 def _replace_the_driver(patch, gpu):
     def nothing(*_, **__):
         return None
@@ -257,6 +276,7 @@ def _replace_the_driver(patch, gpu):
     }.items():
         patch.setattr(torch.cuda, name, stand_in)
     patch.setattr(torch.accelerator, "current_accelerator", nothing)  # Adam asks for its stream
+    patch.setattr(torch, "compile", _with_cuda_graphs(torch.compile))
     patch.setattr(torch, "Generator", _Generator)
     patch.setattr(torch.nn.RNNBase, "flatten_parameters", nothing)  # into cuDNN's layout
 

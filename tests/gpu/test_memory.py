@@ -12,7 +12,9 @@ from fl_lightning.engines import placement
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.sweeps import checks
 from fl_lightning.sweeps.plan import Planned
+from fl_lightning.training.evaluation import evaluate
 from fl_lightning.training.footprint import estimate, measure_gpu, require_room
+from fl_lightning.training.reopening import reopen_config
 from tests.gpu.jobs import CUDA, TINY
 from tests.jobs import small_config, small_job, small_run
 from tests.own import things
@@ -105,3 +107,15 @@ def test_a_finished_run_leaves_the_gpu_empty_without_a_collection(simulated, met
 def test_a_model_is_tested_in_batches_that_fit_in_training(simulated):
     small_run(TINY | ATTENDING | CUDA | {"train.batch_size": 2, "train.rounds": 1})
     assert simulated.peak < 12 * PAIRS
+
+
+def test_evaluate_holds_one_model_at_a_time(simulated):
+    def wide():
+        return nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 512), nn.Linear(512, 3))
+
+    objects = {"model.name": wide, "data.name": things.clouds}
+    job = TINY | ATTENDING | objects | {"data.test_size": 4, "train.rounds": 1}
+    folder = RunFolder.existing(small_run(job | CUDA).folder)
+    torch.cuda.reset_peak_memory_stats()
+    evaluate(folder, reopen_config(folder, objects, may_extend=False))
+    assert 1 < simulated.peak / (4 * 512 * 512) < 1.9

@@ -181,3 +181,16 @@ class Hasty(nn.Linear):
 def test_a_constructor_cannot_undo_the_switches_for_exact_results(caplog):
     small_run(TINY | CLOUDS | CUDA | {"model.name": Hasty})
     assert caplog.text.count("changes torch's switches") == 1
+
+
+class HastyInSetup(modules.Net):
+    def setup(self, stage):
+        torch.set_float32_matmul_precision("high")
+
+    def forward(self, x):
+        assert torch.get_float32_matmul_precision() == "highest"
+        return super().forward(x)
+
+
+def test_nor_can_a_start_hook_which_runs_in_every_round():
+    assert "test_loss" in small_run(TINY | CLOUDS | CUDA | {"model.name": HastyInSetup}).metrics[-1]

@@ -1,8 +1,9 @@
 import pytest
+import torch
 
-from tests.gpu.jobs import assert_works_on_the_gpu
+from tests.gpu.jobs import CUDA, TINY, assert_works_on_the_gpu
 from tests.own.test_lightning_steps import UNLABELLED, Autoencoder
-from tests.tasks.jobs import JOBS, settings_of, text_job
+from tests.tasks.jobs import JOBS, run, settings_of, text_job
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -17,6 +18,13 @@ pytestmark = pytest.mark.usefixtures("gpu")
 def test_every_task(name, method):
     job = {"method.name": method, "train.optimizer": "adamw", "train.lr": 0.01}
     assert_works_on_the_gpu(settings_of(name) | job | {"train.clip_norm": 1})
+
+
+def test_outputs_are_kept_from_cuda_graphs_which_write_over_them():
+    job = TINY | CUDA | settings_of("regression") | {"data.train_size": 16, "train.rounds": 1}
+    make = job["model.name"]
+    graphed = run(job | {"model.name": lambda: torch.compile(make(), mode="reduce-overhead")})
+    assert graphed.score == pytest.approx(run(job).score, rel=1e-4)
 
 
 def test_a_modules_own_test_step():

@@ -1,6 +1,7 @@
 """With one client, a run of a LightningModule is a plain Trainer's fit and test."""
 
 import threading
+from typing import ClassVar
 
 import lightning.pytorch as pl
 import pytest
@@ -123,7 +124,27 @@ class Counting(nn.Linear):
         return super().forward(x) * (len(self.calls) / 4 if self.training else 1)
 
 
-@pytest.mark.parametrize("kind", [Counting, modules.Remembers, modules.HookedAtTheStart])
+class CountingOnItsClass(modules.Net):
+    steps = 0
+    seen: ClassVar = []
+
+    def on_after_backward(self):
+        type(self).steps += 1
+        self.seen.append(None)
+        self.head.weight.grad *= (self.steps + len(self.seen)) / 10
+
+
+def test_class_attributes_last_from_round_to_round_and_are_put_back():
+    result = run(made(CountingOnItsClass))
+    assert (CountingOnItsClass.steps, CountingOnItsClass.seen) == (0, [])
+    model = made(type("Fresh", (CountingOnItsClass,), {"seen": []}))
+    plain_trainer().fit(model, DataLoader(TRAIN, 6))
+    assert_same(result, model, {})
+
+
+@pytest.mark.parametrize(
+    "kind", [Counting, CountingOnItsClass, modules.Remembers, modules.HookedAtTheStart]
+)
 def test_two_clients_with_the_same_data_train_as_one_does(kind):
     one, two = (run(made(kind), {"data.clients": n}, ([TRAIN] * n, TEST)) for n in (1, 2))
     torch.testing.assert_close(saved(one), saved(two))
@@ -201,6 +222,11 @@ class Peeking(modules.Net):
         next(iter(self.trainer.train_dataloader))
 
 
+class Untestable(modules.Net):
+    def test_step(self, batch, index):
+        return self.metric(batch)
+
+
 class Weighted(Data):
     def train_dataloader(self):
         return DataLoader(TRAIN, 4, sampler=WeightedRandomSampler([1] * 12, 12))
@@ -217,6 +243,7 @@ ONE_ROUND = modules.scheduled(
         (Annealed, None, r"training changes self\.temperature, and with that its output"),
         (Locking, None, r"self\.lock becomes a lock"),
         (Growing, None, r"extra\.bias comes or goes"),
+        (Untestable, None, "its test_step fails.*metric"),
         (Peeking, None, "reads training batches as it starts"),
         (modules.Validated, None, r"val_loss.*give data\.validation"),
         (
