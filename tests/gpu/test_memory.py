@@ -12,6 +12,8 @@ from fl_lightning.engines import placement
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.sweeps import checks
 from fl_lightning.sweeps.plan import Planned
+from fl_lightning.tasks.base import build_task
+from fl_lightning.tasks.spec import TaskSpec
 from fl_lightning.training.evaluation import evaluate
 from fl_lightning.training.footprint import estimate, measure_gpu, require_room
 from fl_lightning.training.reopening import reopen_config
@@ -119,3 +121,14 @@ def test_evaluate_holds_one_model_at_a_time(simulated):
     torch.cuda.reset_peak_memory_stats()
     evaluate(folder, reopen_config(folder, objects, may_extend=False))
     assert 1 < simulated.peak / (4 * 512 * 512) < 1.9
+
+
+def test_masks_of_many_classes_are_counted_in_less_memory_than_their_scores(simulated):
+    classes = tuple(map(str, range(150)))
+    task = build_task(TaskSpec(8, 8, classes, (), (), name="segmentation", label_shape=(8, 8)))
+    scores = task.scores(torch.randn(2, 150, 8, 8, device="cuda"))
+    masks = task.targets(torch.randint(150, (2, 8, 8), device="cuda"))
+    torch.cuda.reset_peak_memory_stats()
+    before = simulated.allocated
+    task.outcomes(scores, masks, ["iou", "accuracy"])
+    assert 0 < simulated.peak - before < scores.nbytes
