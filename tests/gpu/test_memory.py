@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fl_lightning import InputError
 from fl_lightning.engines import placement
@@ -128,7 +129,14 @@ def test_masks_of_many_classes_are_counted_in_less_memory_than_their_scores(simu
     task = build_task(TaskSpec(8, 8, classes, (), (), name="segmentation", label_shape=(8, 8)))
     scores = task.scores(torch.randn(2, 150, 8, 8, device="cuda"))
     masks = task.targets(torch.randint(150, (2, 8, 8), device="cuda"))
-    torch.cuda.reset_peak_memory_stats()
-    before = simulated.allocated
-    task.outcomes(scores, masks, ["iou", "accuracy"])
-    assert 0 < simulated.peak - before < scores.nbytes
+    sizes = []
+
+    class Watching(TorchDispatchMode):  # the host's tensors too
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(getattr(result, "nbytes", 0))
+            return result
+
+    with Watching():
+        task.outcomes(scores, masks, ["iou", "accuracy"])
+    assert 0 < max(sizes) < scores.nbytes
