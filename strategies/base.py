@@ -51,6 +51,8 @@ class FederatedStrategy(Strategy, Generic[S]):
     """Where the server computes."""
     busy: Collection[int] = ()
     """Under `train.buffer`, the clients whose replies to earlier rounds are still to be taken."""
+    left_out: Collection[int] = ()
+    """The clients that did not count in the last round, though they may have replied."""
 
     def __init__(self, config: Config, task: TaskSpec, model: nn.Module, roster: Roster) -> None:
         self.config, self.task, self.roster = config, task, roster

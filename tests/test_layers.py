@@ -18,6 +18,7 @@ LAYERS = [
     ["settings"],
     ["codecs", "tasks"],
     ["link", "data"],
+    ["privacy"],
     ["models"],
     ["wire"],
     ["strategies", "clients"],

@@ -161,14 +161,16 @@ class RateController:
             total, weight = self.echoes.get(name, (0.0, 0.0))
             self.echoes[name] = [total + precision * echo, weight + precision]
 
-    def note_reply(self, samples: np.ndarray, weights: Mapping[str, float]) -> None:
+    def note_reply(self, samples: np.ndarray, weights: Mapping[str, float], replies: float = 1) -> None:
         """`samples` has a row of the model that was sent, and one of the reply's change to it.
 
-        Any of `weights` may be the one by which the server averages.
+        Any of `weights` may be the one by which the server averages. A mean stands for
+        several `replies`.
         """
         for name, weight in weights.items():
             total, squares, weighted = self._sums.get(name, (0.0, 0.0, 0.0))
-            self._sums[name] = [total + weight, squares + weight**2, weighted + weight * samples]
+            squares += weight**2 / replies
+            self._sums[name] = [total + weight, squares, weighted + weight * samples]
 
     @property
     def stiff(self) -> Mapping[str, float]:

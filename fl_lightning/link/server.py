@@ -8,9 +8,10 @@ A request names the last one that its client answered, as ``base``, and builds o
 held then. A client that has lost that replies ``stale``. The server then forgets it and asks again.
 """
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -221,6 +222,42 @@ class ServerLink:
             self.controller.note_reply(np.concatenate(start) * [[1], [0]], weights)
             self._answered[id(ticket.copy.weights)] = ticket.copy
         self.acknowledge(ticket)
+
+    def mean_copy(self, tickets: Sequence[Ticket]) -> Copy:
+        """Return a view of the mean of what these clients, all of one version, trained from."""
+        counts = Counter(id(ticket.copy.weights) for ticket in tickets)
+        copies, first = {id(t.copy.weights): t.copy.weights for t in tickets}, tickets[0].copy
+
+        def mean(name: str) -> Array:
+            if not is_floating(values := first.version.weights[name]):
+                return values
+            errors = (n * difference(copies[key][name], values) for key, n in counts.items())
+            return moved(values, sum(errors) / len(tickets))
+
+        weights = cast(Stored, Lazy(first.weights, mean))
+        return Copy(first.version, weights, None) if len(copies) > 1 else first
+
+    def receive_mean(
+        self,
+        tickets: Sequence[Ticket],
+        held: Copy,
+        change: Arrays,
+        moving: Container[str],
+        replies: float,
+    ) -> Iterator[tuple[str, Array]]:
+        """Do `receive` where only the mean `change` from the `mean_copy` is known, and use it up.
+
+        Its noise is that of an average of so many `replies`.
+        """
+        samples = []
+        for name, role in self.format.spec.roles.items():
+            copy = {name: held.weights[name]}
+            update = self._update(held, copy, {name: change.pop(name)}, {}, {}, moving)
+            if role == Role.PARAMETER:
+                samples.append(self._measure(held, name, copy, update, name in moving))
+            yield name, update[name]
+        self.controller.note_reply(np.concatenate(samples, axis=1), {"": 1.0}, replies)
+        self._answered |= {id(ticket.copy.weights): ticket.copy for ticket in tickets}
 
     def _update(
         self,

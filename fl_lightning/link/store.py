@@ -170,11 +170,13 @@ class Store:
 
     A slot is either kept in memory, or put away in the `scratch` file, if there is one, until it
     is next asked for. `live` is a cache of objects built from the slots, such as an autograd graph.
-    It is never saved, so a client must work without it.
+    It is never saved, so a client must work without it. `secrets` are the keys of a masked sum.
+    They are never saved either, so that no copy of them can answer a second time.
     """
 
     def __init__(self, scratch: Scratch | None = None) -> None:
         self.live: Any = None
+        self.secrets: dict[str, Any] = {}
         self._scratch = scratch
         self._slots: dict[str, Any] = {}
         self._put_away: set[str] = set()

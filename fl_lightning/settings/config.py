@@ -1,6 +1,7 @@
 """A whole job's settings, and the rules that span its tables."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Annotated, Any, cast
 
 import tomli_w
@@ -17,16 +18,21 @@ from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.settings.methods import METHODS, Method
 from fl_lightning.settings.model import ModelSettings
 from fl_lightning.settings.pipeline import (
+    CODECS,
     DIRECTIONS,
     CodecSettings,
     Coding,
     Direction,
     ServerSettings,
 )
+from fl_lightning.settings.privacy import FEWEST_CLIENTS, PrivacySettings
 from fl_lightning.settings.tasks import TaskSettings
 from fl_lightning.settings.train import TrainSettings
+from fl_lightning.settings.whole_model import ThriftSettings
 
 CONFIG_FORMAT = 1
+_SUMMABLE = CODECS["thrift"].path, CODECS["float32"].path
+"""The codecs that secure aggregation has a counterpart of."""
 
 
 class Config(Section):
@@ -40,6 +46,7 @@ class Config(Section):
     data: DataSettings
     model: ModelSettings
     train: TrainSettings
+    privacy: PrivacySettings
     network: NetworkSettings
     engine: EngineSettings
     _objects: dict[str, Any] = PrivateAttr(default_factory=dict)
@@ -73,7 +80,10 @@ class Config(Section):
     @property
     def row(self) -> Method:
         """The job's row of the method table."""
-        return self._row or METHODS[self.method.name]
+        row = self._row or METHODS[self.method.name]
+        if self.privacy.secure_aggregation and row.secure_halves:
+            return replace(row, strategy=row.secure_halves[0], client=row.secure_halves[1])
+        return row
 
     @property
     def clients_per_round(self) -> int:
@@ -83,6 +93,8 @@ class Config(Section):
     def coding(self, direction: Direction) -> Coding:
         if table := getattr(self, direction):
             return cast(CodecSettings, table).coding(direction, self.objects.get(direction))
+        if self.privacy.secure_aggregation and self.row.codec is None:
+            return ThriftSettings(name="thrift").coding(direction, _SUMMABLE[0])
         return self.method.coding(direction, self.row.codec)
 
     def resolved(self) -> "Config":
@@ -112,6 +124,8 @@ class Config(Section):
         tables = {"method": method, "model": model, "network": network}
         tables |= {"data": self.data.resolved(), "train": self.train.resolved()}
         self._check_pipeline()
+        if self.privacy.secure_aggregation:
+            self._check_secure_aggregation()
         tables |= {way: t.resolved(way) for way in DIRECTIONS if (t := getattr(self, way))}
         return self.model_copy(update={**tables, "engine": self.engine.resolved()})
 
@@ -141,6 +155,25 @@ class Config(Section):
         }.items():
             if value and self.method.splits_model:
                 raise ConflictError(key, f"needs clients that hold the whole model, not {name}")
+
+    def _check_secure_aggregation(self) -> None:
+        key, name = "privacy.secure_aggregation", short_name(self.method.name)
+        if not self.row.secure_halves or self.row.codec not in (None, *_SUMMABLE):
+            raise ConflictError(
+                key, f"{name} needs each client's own reply; give method.name=fedavg or thrift"
+            )
+        for way in DIRECTIONS:
+            if self.coding(way).codec not in _SUMMABLE:
+                raise ConflictError(f"{way}.codec", f"{key} works with thrift or float32")
+        if self.downlink and self.downlink.codec == "thrift" and self.downlink.feedback == "none":
+            raise ConflictError("downlink.feedback", f"{key} needs ef, to measure the noise's harm")
+        if self.train.buffer:
+            raise ConflictError("train.buffer", f"under {key}, a late reply can join no sum")
+        if not FEWEST_CLIENTS <= self.clients_per_round < 2**16:
+            raise ConflictError(
+                key,
+                f"needs {FEWEST_CLIENTS} to 65,535 clients a round, and has {self.clients_per_round}",
+            )
 
     def _resolved_network(self) -> NetworkSettings:
         network, given = self.network, self.network.model_fields_set

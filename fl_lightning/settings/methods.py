@@ -26,6 +26,8 @@ class Method:
     """Which of `[uplink]`, `[downlink]` and `[server]` it heeds."""
     takes_late_replies: bool = False
     """Whether it works with `train.buffer`."""
+    secure_halves: tuple[str, str] | None = None
+    """Its strategy and client under `privacy.secure_aggregation`, if it needs only a sum."""
 
 
 _OF_THE_MEAN = ("downlink", "server")
@@ -42,6 +44,7 @@ def _averaging(description: str, settings: Any, codec: str | None = None) -> Met
         codec=codec,
         tables=tables,
         takes_late_replies=True,
+        secure_halves=("strategies.secure:SecureFedAvg", "clients.secure:SecureClient"),
     )
 
 

@@ -96,7 +96,7 @@ def read_config(
         raise InputError(f"a run is given more than {MAX_SETTINGS:,} settings")
     if not document and not later:
         raise InputError(f"{path} holds no settings")
-    is_resolved = document.keys() >= {"format", *TABLES} - {"task"}  # as a run writes it
+    is_resolved = document.keys() >= {"format", *TABLES} - {"task", "privacy"}  # as a run writes it
     version = document.pop("format", CONFIG_FORMAT)
     if version != CONFIG_FORMAT:
         raise Entry("format", version, path).refused(

@@ -78,6 +78,8 @@ def estimate(config: Config, federation: Federation) -> Footprint:
         kept += 2 * config.train.keeps_optimizer(clients, is_modules_own=True)
     elif not config.method.splits_model:
         kept += config.train.optimizer_copies(clients)
+    if config.privacy.secure_aggregation:  # its copy, its error, and the change until it is summed
+        kept += 3 - config.method.models_kept(1)
     state = model * min(
         clients * (config.method.models_kept(turns) + kept),
         turns * config.clients_per_round * (config.method.models_kept(1) + kept),

@@ -167,7 +167,7 @@ class Training:
 
         self.last_round_seconds = time.perf_counter() - began
         self.traffic.add_round(meter.traffic)
-        for client in meter.contributors:
+        for client in meter.contributors.difference(self.strategy.left_out):
             self.replies[client] += 1
         if self._add_row(values):
             self._best.weights = copy_of(self.models()[""])

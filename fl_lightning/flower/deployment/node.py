@@ -27,7 +27,7 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import match_name
 from fl_lightning.wire.messages import RECORD, from_record, to_record
 
-_STATE = "fl-lightning"
+_STATE, _SECRETS = "fl-lightning", "secrets"
 _OVERRIDES = {"data-root": "data.root", "device": "engine.device", "threads": "engine.threads"}
 _KEYS = ("partition-id", "num-partitions", *_OVERRIDES)
 
@@ -42,6 +42,7 @@ def node_for(message: Message, context: Context) -> Iterator[Node]:
         state = Store.loaded(from_record(RecordDict({RECORD: context.state[_STATE]})))
     else:
         raise ShareableError(RESTARTED)
+    state.secrets = state.pop(_SECRETS) or {}
     own = _own_settings(context.node_config)
     overrides = tuple((_OVERRIDES[key], value) for key, value in own.items() if key in _OVERRIDES)
     site = _site(context.run_id, tuple(context.run_config.items()), overrides)
@@ -49,6 +50,8 @@ def node_for(message: Message, context: Context) -> Iterator[Node]:
     torch.set_num_threads(site.config.engine.threads)
     keep_freed_memory()
     yield site.node(number, JobDescription.read(state.get("job_description")), state)
+    if state.secrets:  # this process ends, and Flower keeps only the latest context, in memory
+        state.keep(_SECRETS, state.secrets)
     context.state[_STATE] = to_record(state.dumped())[RECORD]
 
 

@@ -1,0 +1,1 @@
+"""Secure aggregation and DP-SGD. Only `dp_sgd` and `accountant` need torch."""
