@@ -161,7 +161,9 @@ class RateController:
             total, weight = self.echoes.get(name, (0.0, 0.0))
             self.echoes[name] = [total + precision * echo, weight + precision]
 
-    def note_reply(self, samples: np.ndarray, weights: Mapping[str, float], replies: float = 1) -> None:
+    def note_reply(
+        self, samples: np.ndarray, weights: Mapping[str, float], replies: float = 1
+    ) -> None:
         """`samples` has a row of the model that was sent, and one of the reply's change to it.
 
         Any of `weights` may be the one by which the server averages. A mean stands for

@@ -104,7 +104,7 @@ class SummableCode:
         return cls(pieces, decode_count(data[:4]), rows)
 
     def encode(self, arrays: Mapping[str, np.ndarray], weight: float, client: int) -> Vector:
-        """Return the code of `weight` times flat float32 arrays, and take from them what it says."""
+        """Return the code of `weight` times flat arrays, and leave in them what it has missed."""
         vector = zeros(self.lengths)
         for number, piece, kept in self._sent():
             values, width = arrays[piece.name][piece.place], self._widths[number]

@@ -18,7 +18,7 @@ import numpy as np
 from cryptography.exceptions import InvalidTag
 
 from fl_lightning.codecs.packing import pack, packed_length, unpack
-from fl_lightning.codecs.payload import Payload, WireError, expect_length, part
+from fl_lightning.codecs.payload import Payload, WireError, expect_length
 from fl_lightning.link.meter import coding
 from fl_lightning.privacy.primitives import (
     KEY_BYTES,
@@ -54,7 +54,7 @@ class TooFewError(Exception):
 
 
 def threshold(size: int) -> int:
-    """Return the fewest clients of a sum. Two majorities overlap, so no seeds of both kinds leak."""
+    """Return the fewest clients of a sum. Majorities overlap, so no client's two seeds both leak."""
     return size // 2 + 1
 
 
@@ -110,7 +110,7 @@ def begin(secrets: Secrets, place: int, size: int) -> Payload:
 
 
 def respond(request: Payload, secrets: Secrets, vector: Callable[[], Vector]) -> Payload:
-    """Take the next step. After the last, or any request that is out of order, no secret is left."""
+    """Take the next step. After the last, or a request out of order, no secret is left."""
     held = dict(secrets)
     secrets.clear()
     try:
@@ -199,7 +199,7 @@ class MaskedSum:
     def total(
         self, lengths: Mapping[int, int], notes: Payload | None = None
     ) -> tuple[Vector, list[int]]:
-        """Return the sum, and the places that it counts. `notes` go with the request for vectors."""
+        """Return the sum and the places that it counts. `notes` go with the request for vectors."""
         total, counted, listed = zeros(lengths), [], self._listed(self.members)
         requests = {}
         for place in self.members:

@@ -68,7 +68,10 @@ class Stream:
 
 def split(seed: bytes, holders: Iterable[int], threshold: int) -> dict[int, bytes]:
     """Return a share for each holder, numbered from 0. Fewer than `threshold` reveal nothing."""
-    coefficients = [*(secrets.randbelow(_PRIME) for _ in range(threshold - 1)), int.from_bytes(seed)]
+    coefficients = [
+        *(secrets.randbelow(_PRIME) for _ in range(threshold - 1)),
+        int.from_bytes(seed),
+    ]
     shares = {}
     for holder in holders:
         value = 0

@@ -172,7 +172,7 @@ class Config(Section):
         if not FEWEST_CLIENTS <= self.clients_per_round < 2**16:
             raise ConflictError(
                 key,
-                f"needs {FEWEST_CLIENTS} to 65,535 clients a round, and has {self.clients_per_round}",
+                f"needs {FEWEST_CLIENTS} to 65,535 clients a round, not {self.clients_per_round}",
             )
 
     def _resolved_network(self) -> NetworkSettings:

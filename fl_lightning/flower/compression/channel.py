@@ -9,7 +9,7 @@ import logging
 import secrets
 import struct
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,6 +76,14 @@ class Outgoing(NamedTuple):
     def evaluates(self) -> bool:
         return self.kind.partition(".")[0] == "evaluate"
 
+    @property
+    def trains(self) -> bool:
+        return self.kind.partition(".")[0] in ("train", "fit")
+
+
+Ask = Callable[[Sequence[Outgoing]], Iterable[tuple[Hashable, RecordDict]]]
+"""Sends messages that only the mod reads, and returns the replies that come, with their nodes."""
+
 
 class StaleError(Exception):
     """A node does not hold what a request builds on, and has been forgotten."""
@@ -86,7 +94,7 @@ class StaleError(Exception):
 
 
 @dataclass
-class _Node:
+class Node:
     number: int
     latest: int = 0
     """The serial of its last request."""
@@ -122,7 +130,7 @@ class _Series:
         return version
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     outgoing: Outgoing
     tickets: dict[str, tuple[_Series, Ticket]]
 
@@ -132,14 +140,14 @@ class Channel:
         self.traffic, self._options, self._scratch = Traffic(), options, Scratch()
         self._signature, self._session = options.signature, secrets.randbits(16)
         self._serials, self._exchanges = itertools.count(1), itertools.count()
-        self._nodes: dict[Hashable, _Node] = {}
+        self._nodes: dict[Hashable, Node] = {}
         self._series: defaultdict[str, list[_Series]] = defaultdict(list)
-        self._open: OrderedDict[int, _Request] = OrderedDict()
+        self._open: OrderedDict[int, Request] = OrderedDict()
         self._room, self._is_off, self._probes = _MOST_OPEN, options.name == "float32", True
-        self._unused_patterns = set(options.exact)
+        self._unused_patterns, self.is_secure = set(options.exact), options.is_secure
 
-    def _node(self, node: Hashable) -> _Node:
-        return self._nodes.setdefault(node, _Node(len(self._nodes)))
+    def _node(self, node: Hashable) -> Node:
+        return self._nodes.setdefault(node, Node(len(self._nodes)))
 
     def count(self, direction: Any, node: Hashable, content: RecordDict) -> None:
         self.traffic.add(direction, self._node(node).number, "content", weight_of(content))
@@ -199,12 +207,10 @@ class Channel:
                 alike[key, each.evaluates, model].append(index)
         self._warn_of_unused_patterns({name for *_, model in alike for name, _ in model})
         serials, exchange = [next(self._serials) for _ in batch], next(self._exchanges)
-        requests = [_Request(each, {}) for each in batch]
+        requests = [Request(each, {}) for each in batch]
         contents = [without_header(each.content) for each in batch]
-        notes = [
-            Header(Flag(0), self._session, serial, self._signature).write_request()
-            for serial in serials
-        ]
+        headers = list(map(self._header, batch, serials))
+        notes = [header.write_request() for header in headers]
         for (key, evaluates, _), indices in sorted(alike.items(), key=lambda pair: -len(pair[1])):
             record = batch[indices[0]].content.array_records[key]
             if (found := self._series_of(key, record)) is None:
@@ -234,11 +240,14 @@ class Channel:
                     )
         for index, (request, serial) in enumerate(zip(requests, serials, strict=True)):
             self._node(request.outgoing.node).latest = serial
-            if request.tickets:
+            if request.tickets or headers[index].flags:
                 self._open[serial], contents[index][OURS] = request, notes[index]
             else:
                 contents[index] = request.outgoing.content
         return contents
+
+    def _header(self, outgoing: Outgoing, serial: int) -> Header:
+        return Header(Flag(0), self._session, serial, self._signature)
 
     def _described(self, layout: Layout, record: ArrayRecord) -> Payload:
         """Return the layout as a part, unless a node can work it out from the whole record."""
@@ -306,8 +315,11 @@ class Channel:
                 "a node's app was given coded arrays: make CompressionMod its first mod"
             )
 
-    def unpack(self, sender: Hashable, kind: str, content: RecordDict) -> RecordDict:
-        """Return a reply as its app gave it. Raises StaleError, or WireError if it is of no use."""
+    def unpack(self, sender: Hashable, kind: str, content: RecordDict) -> RecordDict | None:
+        """Return a reply as its app gave it, or None if it waits for `conclude`.
+
+        Raises StaleError, or WireError if it is of no use.
+        """
         self.count("uplink", sender, content)
         node = self._node(sender)
         if (header := Header.of_reply(content)) is None:
@@ -316,11 +328,17 @@ class Channel:
         else:
             self.traffic.coding_seconds += header.seconds
             with self._timed():
-                content = self._unpack(node, header, content)
+                if (unpacked := self._unpack(node, header, content)) is None:
+                    return None
+            content = unpacked
         self.traffic.uncompressed_bytes += weight_of(content)
         return content
 
-    def _unpack(self, node: _Node, header: Header, content: RecordDict) -> RecordDict:
+    def conclude(self, ask: Ask) -> tuple[Outgoing, RecordDict] | None:
+        """End an exchange. Return any reply that stands for all nodes, and one of its requests."""
+        return None
+
+    def _unpack(self, node: Node, header: Header, content: RecordDict) -> RecordDict | None:
         request = self._open.pop(header.serial, None) if header.session == self._session else None
         if request is None:
             raise WireError("it answers a request that has been answered or given up on")

@@ -36,6 +36,8 @@ class Flag(IntFlag):
     """The node takes part in secure aggregation."""
     CLIPPED = auto()
     """The reply's update was within a clipping norm, which `extra` holds as a float64."""
+    SUM = auto()
+    """The message is part of a masked sum of ours, and `extra` is a frame of that protocol."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Header:
 
     def write_request(self) -> ConfigRecord:
         numbers = self.session, self.serial, self.signature
-        return ConfigRecord({"": _REQUEST.pack(PROTOCOL, self.flags, *numbers)})
+        return ConfigRecord({"": _REQUEST.pack(PROTOCOL, self.flags, *numbers) + self.extra})
 
     def write_reply(self) -> ConfigRecord:
         numbers = self.session, self.serial, min(self.seconds, _LARGEST_HALF)
@@ -63,8 +65,8 @@ class Header:
     def of_request(cls, content: RecordDict) -> Self | None:
         if (data := _bytes_of(content)) is None:
             return None
-        _, flags, *numbers = _REQUEST.unpack(data)
-        return cls(Flag(flags), *numbers)
+        _, flags, session, serial, signature = _REQUEST.unpack_from(data)
+        return cls(Flag(flags), session, serial, signature, extra=data[_REQUEST.size :])
 
     @classmethod
     def of_reply(cls, content: RecordDict) -> Self | None:
@@ -95,13 +97,15 @@ _OF_AN_ARRAY = (
 )
 
 
-def _part_names(arrays: Sequence[str]) -> list[str]:
-    return [*_OF_A_RECORD, *(kind.format(name) for name in arrays for kind in _OF_AN_ARRAY)]
+def _part_names(arrays: Sequence[str], others: Sequence[str]) -> list[str]:
+    return [*others, *(kind.format(name) for name in arrays for kind in _OF_AN_ARRAY)]
 
 
-def write_frame(payload: Payload, arrays: Sequence[str]) -> bytes:
-    """`arrays` names the coded arrays, which the reader must know too."""
-    numbers, pieces = {name: i for i, name in enumerate(_part_names(arrays))}, []
+def write_frame(
+    payload: Payload, arrays: Sequence[str], others: Sequence[str] = _OF_A_RECORD
+) -> bytes:
+    """`arrays` names the coded arrays, and `others` all other parts. The reader needs both."""
+    numbers, pieces = {name: i for i, name in enumerate(_part_names(arrays, others))}, []
     for linked, data in payload.items():
         name, _, place = (linked, "", "-1") if linked in numbers else linked.rpartition("@")
         number = (int(place) + 1) * len(numbers) + numbers[name]
@@ -109,8 +113,10 @@ def write_frame(payload: Payload, arrays: Sequence[str]) -> bytes:
     return b"".join(pieces)
 
 
-def read_frame(frame: bytes, arrays: Sequence[str]) -> Payload:
-    names, payload = _part_names(arrays), {}
+def read_frame(
+    frame: bytes, arrays: Sequence[str], others: Sequence[str] = _OF_A_RECORD
+) -> Payload:
+    names, payload = _part_names(arrays, others), {}
     for number, data in _parts(frame):
         place, number = divmod(number, len(names))
         payload[names[number] + (f"@{place - 1}" if place else "")] = bytes(data)

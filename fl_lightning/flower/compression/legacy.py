@@ -5,7 +5,7 @@ the last of that list, and our header in that dict.
 """
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -35,11 +35,10 @@ from fl_lightning.flower.compression.channel import (
     StaleError,
     Wrapper,
 )
-from fl_lightning.flower.compression.options import Options
 from fl_lightning.flower.compression.records import OURS, code_array
 from fl_lightning.wire.flower_private import SType, recorddict_compat
 
-ARRAYS, CONFIG = "arrays", "config"
+ARRAYS, CONFIG, _COUNT = "arrays", "config", "fitres.num_examples"
 Answer = Callable[[Message, Context], Message]
 _OK = Status(Code.OK, "")
 _EMPTY_REPLIES: dict[str, Callable[[], RecordDict]] = {
@@ -126,8 +125,10 @@ def respond(
     message.content = _read(request, request_keys)
     reply = mod(message, context, legacy_answer)
     if reply.has_content() and (replies or OURS in reply.content):
+        # A reply that is only our header has nothing of the app's, not even its count.
+        is_apps = replies and reply.content.keys() != {OURS}
         reply.content = _written(
-            reply.content, replies[0] if replies else _EMPTY_REPLIES[kind](), reply_keys
+            reply.content, replies[0] if is_apps else _EMPTY_REPLIES[kind](), reply_keys
         )
     return reply
 
@@ -159,9 +160,8 @@ Pairs = list[tuple[ClientProxy, Any]]
 class CompressedLegacyStrategy(Wrapper, Strategy):
     """The legacy loop has no end that a strategy could see, so the traffic is logged each round."""
 
-    def __init__(self, strategy: Strategy, options: Options) -> None:
-        self.strategy = strategy
-        self._channel = Channel(options)
+    def __init__(self, strategy: Strategy, channel: Channel) -> None:
+        self.strategy, self._channel = strategy, channel
 
     def __repr__(self) -> str:
         return f"CompressedStrategy({self.strategy!r})"
@@ -179,9 +179,14 @@ class CompressedLegacyStrategy(Wrapper, Strategy):
         return self._packed("fit", pairs, server_round)
 
     def aggregate_fit(self, server_round: int, results: Pairs, failures: list[Any]) -> Any:
-        unpacked = self._unpacked("fit", results, failures, server_round)
+        results, failures = self._unpacked("fit", results, failures, server_round)
+        if summed := self._channel.conclude(lambda b: self._ask(b, RESEND_SECONDS, server_round)):
+            outgoing, content = summed
+            parameters = Parameters(tensors_of(content), SType.NUMPY)
+            count = round(content.metric_records[_COUNT]["num_examples"])  # type: ignore[arg-type]
+            results = [(outgoing.carrier[0], FitRes(_OK, parameters, count, values_of(content)))]
         self.log_traffic()
-        return self.strategy.aggregate_fit(server_round, *unpacked)
+        return self.strategy.aggregate_fit(server_round, results, failures)
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -198,20 +203,25 @@ class CompressedLegacyStrategy(Wrapper, Strategy):
             Outgoing(client.cid, kind, to_content(ins.parameters, ins.config), (client, ins))
             for client, ins in pairs
         ]
+        for node, content in self._ask(self._channel.probes(batch), PROBE_SECONDS, round_):
+            self._channel.read_probe(node, content)
+        return self._instructions(batch, self._channel.pack(batch))
 
-        def ask(probe: Outgoing) -> RecordDict | None:
-            with suppress(Exception):  # a client that cannot answer is sent the model
-                ins = GetPropertiesIns(values_of(probe.content))
-                answer = probe.carrier[0].get_properties(ins, PROBE_SECONDS, round_)
+    @staticmethod
+    def _ask(
+        batch: Sequence[Outgoing], timeout: float, round_: int
+    ) -> Iterator[tuple[Hashable, RecordDict]]:
+        def ask(question: Outgoing) -> RecordDict | None:
+            with suppress(Exception):  # the channel goes on without a client that cannot answer
+                ins = GetPropertiesIns(values_of(question.content))
+                answer = question.carrier[0].get_properties(ins, timeout, round_)
                 return to_content(None, answer.properties)
             return None
 
         with ThreadPoolExecutor() as threads:
-            probes = self._channel.probes(batch)
-            for probe, content in zip(probes, threads.map(ask, probes), strict=True):
+            for question, content in zip(batch, threads.map(ask, batch), strict=True):
                 if content is not None:
-                    self._channel.read_probe(probe.node, content)
-        return self._instructions(batch, self._channel.pack(batch))
+                    yield question.node, content
 
     @staticmethod
     def _instructions(batch: Sequence[Outgoing], contents: Sequence[RecordDict]) -> Pairs:
@@ -238,7 +248,8 @@ class CompressedLegacyStrategy(Wrapper, Strategy):
         unpacked, failures, stale = [], list(failures), []
         for client, result in results:
             try:
-                unpacked.append((client, self._result(kind, client, result)))
+                if (own := self._result(kind, client, result)) is not None:
+                    unpacked.append((client, own))
             except StaleError as error:
                 if may_repeat:
                     stale.append(error.outgoing)
@@ -265,8 +276,9 @@ class CompressedLegacyStrategy(Wrapper, Strategy):
         is_fit = isinstance(result, FitRes)
         content = to_content(result.parameters if is_fit else None, result.metrics)
         content["count"] = MetricRecord({"num_examples": result.num_examples})
-        content = self._channel.unpack(client.cid, kind, content)
-        result = replace(result, metrics=values_of(content))
+        if (unpacked := self._channel.unpack(client.cid, kind, content)) is None:
+            return None
+        result = replace(result, metrics=values_of(unpacked))
         if is_fit:
-            result.parameters = replace(result.parameters, tensors=tensors_of(content))
+            result.parameters = replace(result.parameters, tensors=tensors_of(unpacked))
         return result

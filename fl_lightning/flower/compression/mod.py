@@ -5,15 +5,17 @@ import struct
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 
-from fl_lightning.codecs.backend import Arrays
+from fl_lightning.codecs.backend import Arrays, energy
 from fl_lightning.codecs.payload import plain_size
 from fl_lightning.errors import InputError
 from fl_lightning.flower.compression import legacy
+from fl_lightning.flower.compression import secure as summing
 from fl_lightning.flower.compression.frames import (
     OTHER_CODEC,
     Flag,
@@ -32,6 +34,7 @@ from fl_lightning.flower.compression.records import (
     answered_key,
     are_equal,
     array_records,
+    change_energy,
     clipping_norm,
     code_of,
     is_clipped,
@@ -39,12 +42,17 @@ from fl_lightning.flower.compression.records import (
     without_header,
 )
 from fl_lightning.link.client import ClientLink, Received
+from fl_lightning.link.coder import Format
 from fl_lightning.link.store import Store
+from fl_lightning.privacy.aggregation import is_step
 from fl_lightning.wire.flower_private import SECURE_AGGREGATION_KEY
 
 log = logging.getLogger(__name__)
 
 Answer = Callable[[Message, Context], Message]
+_UNLIKE = 16
+"""A change with so many times a reply's own energy shows that to be a gradient or the like."""
+_HAS_TRAINED = f"{OURS} secure"
 
 
 class _Model(NamedTuple):
@@ -57,9 +65,27 @@ class _Model(NamedTuple):
     record: ArrayRecord
     """What the app is given."""
 
+    def _from_copy(self, trained: Arrays, given: Arrays) -> Arrays:
+        """An app of a narrower type was given the copy rounded."""
+        return trained | {
+            name: trained[name] - given[name] + self.received.weights[name]
+            for name in self.layout.coded
+            if self.record[name].dtype != given[name].dtype.name
+        }
+
+    def to_sum(self, reply: RecordDict) -> tuple[Format, Received, Arrays]:
+        """Return what a masked sum needs of the reply. Here nothing can go as it is."""
+        records, given = list(array_records(reply).values()), self.layout.read(self.record)
+        if len(records) != 1 or not (given and (trained := self.layout.read(records[0]))):
+            raise InputError("secure=True needs a reply with the arrays of its request, all finite")
+        is_other = change_energy(trained, given) > _UNLIKE * sum(map(energy, trained.values()))
+        if is_other and self.link.format.uplink.has_rates:
+            raise InputError('the reply is nothing like the model, so secure=True needs "float32"')
+        return self.link.format, self.received, self._from_copy(trained, given)
+
     def frame_of(self, reply: ArrayRecord) -> bytes | None:
         """Return the code of a reply's record, or None if that must go as it is."""
-        layout, copy = self.layout, self.received.weights
+        layout = self.layout
         if (trained := layout.read(reply)) is None or (given := layout.read(self.record)) is None:
             return None
         types = write_types(reply, layout)
@@ -67,9 +93,7 @@ class _Model(NamedTuple):
             return write_frame(types, layout.coded)
         if not is_version_of(trained, given):
             return None
-        for name in layout.coded:  # an app of a narrower type was given the copy rounded
-            if self.record[name].dtype != given[name].dtype.name:
-                trained[name] = trained[name] - given[name] + copy[name]
+        trained = self._from_copy(trained, given)
         frame = write_frame(
             self.link.reply(self.received, trained, self.store) | types, layout.coded
         )
@@ -91,6 +115,8 @@ class CompressionMod:
             arrays. If that is the server's, it does not travel.
         exact: Names of arrays that travel as they are, in which ``*`` stands for any text. The same
             as the server's.
+        secure: Secure aggregation. A reply to `train` leaves only under masks, whatever the server
+            asks. The same as the server's.
         settings: The codec's, such as ``bits=1.0``, and the uplink's ``feedback``.
 
     Example:
@@ -103,26 +129,37 @@ class CompressionMod:
         *,
         initial_arrays: Callable[[], Any] | None = None,
         exact: Iterable[str] = (),
+        secure: bool = False,
         **settings: Any,
     ) -> None:
         if not (initial_arrays is None or callable(initial_arrays)):
             raise InputError("initial_arrays must be a function that returns the first ArrayRecord")
-        self._options, self._initial_arrays = Options.parse(codec, settings, exact), initial_arrays
-        self._signature = self._options.signature
+        self._options = Options.parse(codec, settings, exact, secure)
+        self._initial_arrays, self._signature = initial_arrays, self._options.signature
 
     def __call__(self, message: Message, context: Context, answer: Answer) -> Message:
+        if self._options.is_secure and not _trains(message):
+            answer = partial(_without_arrays, answer)
         if (kind := legacy.kind_of(message.content)) is None:
             return self._respond(message, context, answer)
         return legacy.respond(kind, message, context, answer, self._respond)
 
     def _respond(self, message: Message, context: Context, answer: Answer) -> Message:
         began = time.perf_counter()
-        if (header := Header.of_request(message.content)) is None:
+        header = Header.of_request(message.content)
+        is_sum = header is not None and Flag.SUM in header.flags
+        if header and header.signature != self._signature:
+            raise InputError(OTHER_CODEC)
+        is_probe = header is not None and Flag.PROBE in header.flags
+        if self._options.is_secure and _trains(message) and not (is_sum or is_probe):
+            raise InputError("this node has secure=True, and the server asks for a plain reply")
+        if header is None:
             self._warn_if_uncompressed(message)
             return answer(message, context)
-        if header.signature != self._signature:
-            raise InputError(OTHER_CODEC)
-        if Flag.PROBE in header.flags:
+        if is_sum and is_step(summing.read_parts(header)):
+            header = summing.respond(header, context)
+            return _bare_reply(message, replace(header, seconds=time.perf_counter() - began))
+        if is_probe:
             digest = Layout.digest(*self._first_model()) if self._initial_arrays else b""
             return _bare_reply(message, replace(header, extra=digest))
         request, models = message.content, {}
@@ -131,13 +168,15 @@ class CompressionMod:
                 assert isinstance(frame, bytes)
                 store = open_store(context, header.session, key)
                 if (model := self._decoded(request, record, frame, header, store)) is None:
-                    return _bare_reply(message, replace(header, flags=Flag.STALE))
+                    return _bare_reply(message, replace(header, flags=Flag.STALE, extra=b""))
                 models[key] = model
         # Copies, since Flower lets an app empty a record as it reads it.
         records = {key: ArrayRecord(dict(model.record)) for key, model in models.items()}
         norm, is_secure = clipping_norm(request), SECURE_AGGREGATION_KEY in request
         message.content = RecordDict({**without_header(request), **records})
         seconds = time.perf_counter() - began
+        if is_sum:
+            return _summed(message, context, answer, replace(header, seconds=seconds), models)
 
         reply = answer(message, context)
         if reply.has_content():
@@ -207,6 +246,41 @@ class CompressionMod:
 
 def _bare_reply(request: Message, header: Header) -> Message:
     return Message(RecordDict({OURS: header.write_reply()}), reply_to=request)
+
+
+def _trains(message: Message) -> bool:
+    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+
+
+def _without_arrays(answer: Answer, message: Message, context: Context) -> Message:
+    """Let no model out by another way. A legacy server may ask for the first one, though."""
+    reply = answer(message, context)
+    is_first = (
+        message.metadata.message_type == "get_parameters" and _HAS_TRAINED not in context.state
+    )
+    if reply.has_content() and not is_first:
+        for key in array_records(reply.content):
+            del reply.content[key]
+    return reply
+
+
+def _summed(
+    message: Message, context: Context, answer: Answer, header: Header, models: dict[str, _Model]
+) -> Message:
+    """Have the app train, and reply with nothing but the keys for a masked sum."""
+    if not header.extra:  # the round has too few nodes
+        return _bare_reply(message, header)
+    if clipping_norm(message.content) or SECURE_AGGREGATION_KEY in message.content:
+        raise InputError("secure=True does not work within Flower's own clipping or SecAgg+")
+    given = RecordDict({k: ArrayRecord(dict(r)) for k, r in array_records(message.content).items()})
+    context.state[_HAS_TRAINED] = ConfigRecord()
+    if not (reply := answer(message, context)).has_content():
+        return reply
+    began = time.perf_counter()
+    model = next((each.to_sum(reply.content) for each in models.values()), None)
+    header = summing.contribute(header, context, given, reply.content, model)
+    seconds = header.seconds + time.perf_counter() - began
+    return _bare_reply(message, replace(header, seconds=seconds))
 
 
 def _encode(reply: RecordDict, models: dict[str, _Model], norm: float | None) -> bool:

@@ -31,10 +31,17 @@ class Options:
     exact: tuple[str, ...]
     guards_feedback: bool
     """Whether errors are fed back only after a plain mean, as they are by default."""
+    is_secure: bool = False
 
     @classmethod
-    def parse(cls, codec: Any, settings: Mapping[str, Any], exact: Any) -> Self:
+    def parse(
+        cls, codec: Any, settings: Mapping[str, Any], exact: Any, secure: Any = False
+    ) -> Self:
         name, own, settings = *_named(codec), dict(settings)
+        if not isinstance(secure, bool):
+            raise InputError(f"secure = {secure!r}: must be True or False")
+        if secure and name not in ("thrift", "float32"):
+            raise InputError(f"secure=True works with the codec thrift or float32, not {codec!r}")
         taken = inspect.signature(own).parameters if inspect.isclass(own) else {}
         if "exact" in taken and exact != ():
             settings["exact"], exact = exact, ()
@@ -48,7 +55,7 @@ class Options:
         lanes = table_class("downlink", name).model_fields.get("lanes") if name else None
         downlink = replace(uplink, direction="downlink", feedback="ef")
         downlink = replace(downlink, lanes=lanes.default) if lanes else downlink
-        return cls(name, uplink, downlink, _patterns(exact), "feedback" not in settings)
+        return cls(name, uplink, downlink, _patterns(exact), "feedback" not in settings, secure)
 
     def format_of(self, layout: Layout) -> Format:
         spec = ModelSpec.of(layout.blank)
@@ -65,7 +72,7 @@ class Options:
             if isinstance(value, int | float | str)
         )
         facts = type(codec).__name__, plain, coding.feedback, coding.codes_statistics, self.exact
-        return zlib.crc32(repr(facts).encode()) & 0xFFFF
+        return (zlib.crc32(repr(facts).encode()) ^ self.is_secure) & 0xFFFF
 
 
 def _named(codec: Any) -> tuple[str, Any]:

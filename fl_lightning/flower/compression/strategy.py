@@ -36,6 +36,7 @@ from fl_lightning.flower.compression.channel import (
 from fl_lightning.flower.compression.legacy import CompressedLegacyStrategy
 from fl_lightning.flower.compression.options import Options
 from fl_lightning.flower.compression.records import weight_of
+from fl_lightning.flower.compression.secure import open_channel
 from fl_lightning.wire.flower_private import ErrorCode, make_message
 from fl_lightning.wire.messages import BaseGrid
 
@@ -54,6 +55,10 @@ class CompressingGrid(BaseGrid):
         return self._grid.get_nodes()
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        messages = list(messages)
+        kinds = (message.metadata.message_type.partition(".")[0] for message in messages)
+        if self._channel.is_secure and MessageType.TRAIN in kinds:
+            raise InputError("secure=True: a late reply can join no sum, so use send_and_receive")
         return self._grid.push_messages(self.packed(messages))
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
@@ -77,11 +82,9 @@ class CompressingGrid(BaseGrid):
                 self._channel.count("downlink", node, message.content)
                 self._channel.traffic.uncompressed_bytes += weight_of(message.content)
         if probes := self._channel.probes(list(batch.values())):
-            questions = self._messages(probes, [probe.content for probe in probes], always=True)
             with suppress(Exception):  # whatever is wrong shows again when the model is sent
-                for reply in self._grid.send_and_receive(questions, timeout=PROBE_SECONDS):
-                    if reply.has_content():
-                        self._channel.read_probe(reply.metadata.src_node_id, reply.content)
+                for sender, answer in self._ask(probes, PROBE_SECONDS):
+                    self._channel.read_probe(sender, answer)
         outgoing = list(batch.values())
         packed = dict(
             zip(batch, self._messages(outgoing, self._channel.pack(outgoing)), strict=True)
@@ -96,7 +99,17 @@ class CompressingGrid(BaseGrid):
             messages = self._messages(stale, self._channel.pack(stale, is_repeat=True))
             replies = self._grid.send_and_receive(messages, timeout=timeout)
             unpacked += self._unpacked(replies, stale=None)
+        if summed := self._channel.conclude(lambda batch: self._ask(batch, timeout)):
+            unpacked.append(Message(summed[1], reply_to=summed[0].carrier))
         return unpacked
+
+    def _ask(
+        self, batch: Sequence[Outgoing], timeout: float | None
+    ) -> Iterator[tuple[int, RecordDict]]:
+        questions = self._messages(batch, [each.content for each in batch], always=True)
+        for reply in self._grid.send_and_receive(questions, timeout=timeout):
+            if reply.has_content():
+                yield reply.metadata.src_node_id, reply.content
 
     def _unpacked(
         self, replies: Iterable[Message], stale: list[Outgoing] | None
@@ -117,7 +130,7 @@ class CompressingGrid(BaseGrid):
                         facts, error=Error(ErrorCode.MOD_FAILED_PRECONDITION, str(error))
                     )
             else:
-                yield make_message(facts, content)
+                yield from [] if content is None else [make_message(facts, content)]
 
     @staticmethod
     def _messages(
@@ -153,6 +166,8 @@ class CompressedStrategy(Wrapper, Strategy):
             instance. The same as the mod's.
         exact: Names of arrays that travel as they are, in which ``*`` stands for any text. The same
             as the mod's.
+        secure: Secure aggregation. The strategy is given one reply to `train`: the nodes' weighted
+            mean. The same as the mod's.
         settings: The codec's, such as ``bits=1.0``, and the uplink's ``feedback``.
 
     Example:
@@ -167,21 +182,29 @@ class CompressedStrategy(Wrapper, Strategy):
         codec: Any = "thrift",
         *_: Any,
         exact: Iterable[str] = (),
+        secure: bool = False,
         **settings: Any,
     ) -> Any:
         if isinstance(strategy, LegacyStrategy):
-            return CompressedLegacyStrategy(strategy, Options.parse(codec, settings, exact))
+            options = Options.parse(codec, settings, exact, secure)
+            return CompressedLegacyStrategy(strategy, open_channel(options, strategy))
         return super().__new__(cls)
 
     def __init__(
-        self, strategy: Any, codec: Any = "thrift", *, exact: Iterable[str] = (), **settings: Any
+        self,
+        strategy: Any,
+        codec: Any = "thrift",
+        *,
+        exact: Iterable[str] = (),
+        secure: bool = False,
+        **settings: Any,
     ) -> None:
         if not isinstance(strategy, Strategy):
             raise InputError(
                 f"CompressedStrategy needs an instance of a Strategy, not {strategy!r}"
             )
         self.strategy: Strategy = strategy
-        self._channel = Channel(Options.parse(codec, settings, exact))
+        self._channel = open_channel(Options.parse(codec, settings, exact, secure), strategy)
 
     def start(self, grid: Grid, *arguments: Any, **named: Any) -> Result:
         """Run the strategy's own loop, and log the traffic."""
