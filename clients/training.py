@@ -12,6 +12,7 @@ from fl_lightning.data.batches import Batches
 from fl_lightning.data.items import Batch, predict
 from fl_lightning.models.optimizer import AdamW, Sgd
 from fl_lightning.models.tensors import trained_names
+from fl_lightning.privacy.dp_sgd import PrivateBatches, example_losses
 from fl_lightning.settings.train import TrainSettings
 from fl_lightning.tasks.base import Task
 
@@ -60,6 +61,16 @@ class Clipping(StepHook):
         nn.utils.clip_grad_norm_(parameters.values(), self._norm)
 
 
+class PrivateGradients(StepHook):
+    """DP-SGD's clipping and noise. It comes first, so that no other hook sees a true gradient."""
+
+    def __init__(self, batches: PrivateBatches) -> None:
+        self._batches = batches
+
+    def before_step(self, parameters: Parameters) -> None:
+        self._batches.privatise(parameters)
+
+
 def hooks_for(settings: TrainSettings, model: nn.Module) -> list[StepHook]:
     """Return the hooks that `[train]` asks for, whatever the method."""
     hooks: list[StepHook] = []
@@ -104,6 +115,13 @@ class Learner(LightningModule):
     def training_step(self, batch: Batch) -> dict[str, Any]:
         scores, targets = predict(self.model, batch, self.task)
         return {"loss": self.task.loss(scores, targets), "size": self.task.scored_examples(targets)}
+
+
+class PrivateLearner(Learner):
+    """Sums its examples' own losses. None counts in the round's loss, which would tell of them."""
+
+    def training_step(self, batch: Batch) -> dict[str, Any]:
+        return {"loss": example_losses(self.model, batch, self.task).sum(), "size": 0}
 
 
 @torch.enable_grad()

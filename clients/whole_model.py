@@ -1,7 +1,7 @@
 """Clients that train the whole model for a round."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,13 @@ from fl_lightning.models.optimizer import build_optimizer
 from fl_lightning.models.personal import LOCAL, shared_and_local
 from fl_lightning.models.snapshot import Changes, Snapshot
 from fl_lightning.models.tensors import assign, checksums, copy_of, frozen_parameters
+from fl_lightning.privacy.dp_sgd import PrivateBatches, example_gradients
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.base import build_task
 
 from .base import Client, S, require_finite
 from .own_steps import StepWatch, stretch_of
-from .training import Learner, StepHook, hooks_for, train
+from .training import Learner, PrivateGradients, PrivateLearner, StepHook, hooks_for, train
 
 OPTIMIZER = "optimizer"
 """The slot of a client's store that has the state of our SGD or AdamW."""
@@ -56,8 +57,11 @@ class LocalTraining:
         """Train `tensors`, starting from `weights`. Return the count and loss that open a reply."""
         self.load(weights)
         settings, examples = self.config.train, shard.examples
-        batches = Batches(shard, round_, examples_an_epoch(examples.inputs, settings.batch_size))
         hooks = [*hooks_for(settings, self.model), *hooks]
+        batches = Batches(shard, round_, examples_an_epoch(examples.inputs, settings.batch_size))
+        if self.config.privacy.has_budget:
+            batches = PrivateBatches(shard, round_)
+            hooks = [PrivateGradients(batches), *hooks]
         fit = self._fit_by_trainer if lightning_package(self.model) else self._fit
         self.model.zero_grad()
         with shard.draw("dropout", round_).as_every_default(self.device):
@@ -90,17 +94,20 @@ class LocalTraining:
         settings = self.config.train
         is_kept = settings.optimizer_copies(self.config.data.clients) > 0
         in_training(self.model)
-        with self._clients_own_state():
-            learner = Learner(self.model, build_task(shard.task), self._fabric)
+        is_private = self.config.privacy.has_budget
+        gradients = example_gradients(self.model) if is_private else nullcontext()
+        with self._clients_own_state(), gradients:
+            kind = PrivateLearner if is_private else Learner
+            learner = kind(self.model, build_task(shard.task), self._fabric)
             optimizer = build_optimizer(self.model.parameters(), settings)
             if is_kept and (kept := self.memory.pop(OPTIMIZER)):
                 optimizer.load(kept)
                 del kept
             rates = settings.rates(round_, len(batches))
-            outcome = train(learner, batches, hooks, optimizer, rates)
+            total, count = train(learner, batches, hooks, optimizer, rates)
         if is_kept:
             self.memory.put(OPTIMIZER, {n: t.cpu() for n, t in optimizer.used_state().items()})
-        return outcome
+        return total if count else 0.0, count
 
     def _fit_by_trainer(
         self, batches: Batches, round_: int, shard: Shard, hooks: Sequence[StepHook]

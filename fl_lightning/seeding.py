@@ -72,6 +72,11 @@ class Draw:
             np.random.set_state(numpys)
 
 
+def turn_order(seed: int, round_: int, clients: int) -> list[int]:
+    """Return the clients in the order in which a round draws them."""
+    return list(Draw(seed, "participants", round_).for_numpy().permutation(clients).tolist())
+
+
 def default_states() -> tuple[object, ...]:
     """Return something that changes with each draw from a global generator of the CPU."""
     import torch

@@ -16,7 +16,7 @@ from fl_lightning.codecs.payload import Payload, plain_size
 from fl_lightning.link.meter import Traffic
 from fl_lightning.models.personal import shared_and_local
 from fl_lightning.models.tensors import Tensors, copy_of, layer_weights, share_equal
-from fl_lightning.seeding import Draw
+from fl_lightning.seeding import turn_order
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.method_settings import MethodSettings
 from fl_lightning.tasks.spec import TaskSpec
@@ -77,8 +77,7 @@ class FederatedStrategy(Strategy, Generic[S]):
         return self.aggregate(round_, self.exchange(round_, grid, payloads))
 
     def participants(self, round_: int) -> list[int]:
-        draw = Draw(self.config.seed, "participants", round_).for_numpy()
-        order = draw.permutation(self.config.data.clients).tolist()
+        order = turn_order(self.config.seed, round_, self.config.data.clients)
         free = [client for client in order if client not in self.busy]
         return sorted(free[: self.config.clients_per_round - len(self.busy)])
 

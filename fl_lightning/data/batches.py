@@ -115,12 +115,18 @@ class Shard:
     normalise: Normalise
     validation: Examples | None = None
     """Its part of the job's validation split, for a LightningModule's `validation_step`."""
+    secret: int | None = None
+    """Takes the place of the job's seed, where nobody else may foresee this client's draws."""
+
+    @property
+    def seed(self) -> int:
+        return self.config.seed if self.secret is None else self.secret
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def draw(self, purpose: str, round_: int = 0, step: int = 0) -> Draw:
-        return Draw(self.config.seed, purpose, round_, step, self.client)
+        return Draw(self.seed, purpose, round_, step, self.client)
 
 
 class Batches:

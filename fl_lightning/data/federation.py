@@ -139,10 +139,12 @@ def divide(
         raise InputError(f"data.name = {settings.name}: there are too few examples to test on")
     shares = _partition(config, dataset, rows)
     train = dataset.train[rows[np.concatenate(shares)]]
-    task, encode = _fitted(dataset, train, stored)
+    # Under DP-SGD, nothing but the noisy steps may depend on a training example.
+    sample = held_out["test"] if config.privacy.has_budget else train
+    task, encode = _fitted(dataset, sample, stored)
     if earlier and (dataset.fit or not dataset.task):  # a user's Dataset is taken as it is
         task = _continued(task, earlier)
-        encode = _encoder_for(task, dataset, train)
+        encode = _encoder_for(task, dataset, sample)
     return Federation(
         task,
         encode(train),
@@ -160,7 +162,7 @@ def divide(
 def _fitted(
     dataset: Dataset, train: Examples, recorded: TaskSpec | None
 ) -> tuple[TaskSpec, Encoder]:
-    """Work out, from the training examples alone, how all are to be scaled."""
+    """Work out, from these examples alone, how all are to be scaled."""
     if dataset.fit:
         return dataset.fit(train, recorded if recorded and recorded.columns else None)
     if dataset.task:

@@ -68,6 +68,8 @@ def _job_obstacle(config: Config, federation: Federation) -> str | None:
         return "the examples of a Dataset are read one at a time"
     if config.model.local:
         return "model.local has no batched form"
+    if config.privacy.has_budget:
+        return "privacy.epsilon has no batched form"
     if config.train.proximal:
         return "train.proximal has no batched form"
     return None

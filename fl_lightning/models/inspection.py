@@ -5,23 +5,29 @@ import logging
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
+from fl_lightning.data.batches import Normalise, as_batch
 from fl_lightning.data.federation import Federation
 from fl_lightning.data.items import BATCH_HOOKS, overrides
 from fl_lightning.data.lazy import LazyDataset, datamodule_in
 from fl_lightning.errors import InputError
-from fl_lightning.models.build import meta_model
-from fl_lightning.models.custom import lightning_package, own_test_step
+from fl_lightning.models.build import build_model, meta_model
+from fl_lightning.models.custom import in_training, lightning_package, own_test_step
+from fl_lightning.models.devices import CPU
 from fl_lightning.models.personal import shared_and_local
 from fl_lightning.models.probing import Trial, describe_inputs, final_layer, require_suitable
 from fl_lightning.models.scoring import plan_scoring
 from fl_lightning.models.snapshot import Snapshot
 from fl_lightning.models.tensors import frozen_parameters, tensors_of, trained_names
-from fl_lightning.plugins.loading import error_context
+from fl_lightning.plugins.loading import describe, error_context
+from fl_lightning.privacy.dp_sgd import require_private
+from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.no_effect import own_optimizer_rule, warn_of_no_effect
+from fl_lightning.tasks.base import build_task
 from fl_lightning.tasks.spec import NO_TASK
 
 log = logging.getLogger(__name__)
@@ -75,6 +81,7 @@ def check_model(config: Config, federation: Federation, *, is_new: bool = True) 
         _require_no_batch_hooks(datamodule_in(federation.train.inputs))
         plan_scoring(config, federation)
         _require_ours_suits(config.model.name, federation)
+        _check_privacy(config, federation)
         return ModelTraits(has_own_optimizer=False)
     trial = Trial(config, federation)
     scoring = plan_scoring(config, federation, trial)
@@ -97,9 +104,33 @@ def check_model(config: Config, federation: Federation, *, is_new: bool = True) 
             _check_training_output(trial)
         if is_new and config.model.is_own:
             _check_rehearsal(trial)
+    _check_privacy(config, federation)
     if scoring.problem:
         log.warning("the model is tested through forward, because %s", scoring.problem)
     return ModelTraits(has_own_optimizer=has_own_step)
+
+
+def _check_privacy(config: Config, federation: Federation) -> None:
+    if not config.privacy.has_budget:
+        return
+    config.privacy.require_installed()
+    model, task, train = build_model(config, federation.task), federation.task, federation.train
+    if lightning_package(model):
+        raise InputError(
+            "privacy.epsilon: the model has a training_step, whose use of the examples DP-SGD "
+            "cannot account for; give its network as a plain nn.Module"
+        )
+    normalise, draw = Normalise(task, CPU, row_major=True), Draw(0, "probe")
+    rows = np.array([[0, 0, -1], [0, -1, -1]]) % len(train)
+    batches = [as_batch(train[each], normalise, draw) for each in rows]
+    try:
+        require_private(in_training(model), build_task(task), *batches)
+    except (NotImplementedError, RuntimeError, TypeError, AttributeError) as error:
+        layers = sorted({type(layer).__name__ for layer in model.modules() if layer._parameters})
+        raise InputError(
+            f"privacy.epsilon: Opacus cannot take a gradient for each example through this model's "
+            f"{', '.join(layers)}: {describe(error)}"
+        ) from error
 
 
 def _require_ours_suits(name: str, federation: Federation) -> None:

@@ -54,7 +54,7 @@ class TooFewError(Exception):
 
 
 def threshold(size: int) -> int:
-    """Return the fewest clients of a sum. Majorities overlap, so no client's two seeds both leak."""
+    """Return the fewest clients of a sum. Majorities overlap, so nobody's two seeds both leak."""
     return size // 2 + 1
 
 

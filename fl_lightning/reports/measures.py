@@ -30,7 +30,7 @@ from fl_lightning.units import format_bytes
 MEASURES = (
     *("score", *METRICS, "loss", "worst", "best", "peak", "difference", "at-budget"),
     *("uplink", "downlink", "bytes", "saving", "time", "bytes-to-target", "time-to-target"),
-    *("sparsity", "lipschitz"),
+    *("epsilon", "sparsity", "lipschitz"),
 )
 _NEEDS = {
     "difference": "baseline",
@@ -199,6 +199,7 @@ def measures(options: ReportOptions, score: Score, columns: Collection[str]) -> 
             reach = partial(_to_target, options.target, field)
             found[f"{name}-to-target"] = Measure(title, reach, unit, "not reached")
     return found | {
+        "epsilon": Measure("ε spent", lambda run: run.summary.get("epsilon")),
         "sparsity": Measure("Sparsity", _sparsity, "%"),
         "lipschitz": Measure("Lipschitz", lambda run: run.measures.get("lipschitz")),
     }

@@ -10,8 +10,8 @@ from fl_lightning.reports.runs import FINISHED
 
 Cell = str | Figure
 _MOST_KEYS = 4
-_USUAL = ("difference", "at-budget", "bytes-to-target")
-"""What a table with columns shows by default, beside the score. Each exists only through a flag."""
+_USUAL = ("difference", "at-budget", "bytes-to-target", "epsilon")
+"""What a table with columns shows by default, beside the score. Each exists only if asked for."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def tables(comparison: Comparison) -> dict[str, Table]:
     found = [
         name
         for name in comparison.measures
-        if name not in ("sparsity", "lipschitz", "bytes")
+        if name not in ("epsilon", "sparsity", "lipschitz", "bytes")
         or (name != "bytes" and any(comparison.figure(g, name).seeds for g in comparison.groups))
     ]
     if comparison.columns:

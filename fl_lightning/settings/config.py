@@ -126,6 +126,12 @@ class Config(Section):
         self._check_pipeline()
         if self.privacy.secure_aggregation:
             self._check_secure_aggregation()
+        if self.privacy.has_budget and not self.row.takes_dp_sgd:
+            raise ConflictError(
+                "privacy.epsilon",
+                f"what {short_name(method.name)} sends is not covered by DP-SGD's accounting; give "
+                "method.name=fedavg or thrift",
+            )
         tables |= {way: t.resolved(way) for way in DIRECTIONS if (t := getattr(self, way))}
         return self.model_copy(update={**tables, "engine": self.engine.resolved()})
 

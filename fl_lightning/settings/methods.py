@@ -28,6 +28,8 @@ class Method:
     """Whether it works with `train.buffer`."""
     secure_halves: tuple[str, str] | None = None
     """Its strategy and client under `privacy.secure_aggregation`, if it needs only a sum."""
+    takes_dp_sgd: bool = False
+    """Whether its client uses its examples for nothing but plain steps of training."""
 
 
 _OF_THE_MEAN = ("downlink", "server")
@@ -45,6 +47,7 @@ def _averaging(description: str, settings: Any, codec: str | None = None) -> Met
         tables=tables,
         takes_late_replies=True,
         secure_halves=("strategies.secure:SecureFedAvg", "clients.secure:SecureClient"),
+        takes_dp_sgd=True,
     )
 
 
@@ -70,6 +73,7 @@ METHODS = {
         description="the sign of each update, and a majority vote",
         codec=CODECS["signsgd"].path,
         takes_late_replies=True,
+        takes_dp_sgd=True,
     ),
     "fedpaq": _preset("fedpaq", "updates quantized at one width"),
     "feddq": _preset("feddq", "updates quantized at one step, so that widths fall"),
@@ -96,6 +100,7 @@ METHODS = {
         whole_model.SparseLoCoSettings,
         description="the largest values of each tile in 2 bits, relayed to all",
         codec="codecs.sparseloco:LargestOfTiles",
+        takes_dp_sgd=True,
     ),
     "scaffold": Method(
         "strategies.scaffold:Scaffold",

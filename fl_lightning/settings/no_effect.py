@@ -133,6 +133,11 @@ _JOB_RULES = (
         lambda job: not job.data.partition.startswith("dirichlet"),
         "it needs data.partition=dirichlet or dirichlet-equal",
     ),
+    Rule(
+        ("privacy.delta", "privacy.clip_norm"),
+        lambda job: not job.privacy.has_budget,
+        "without privacy.epsilon, training is not differentially private",
+    ),
     Rule(("data.image_size",), lambda job: job.data.name != "folder", "it needs data.name=folder"),
     Rule(
         ("data.root",),

@@ -312,6 +312,7 @@ def review_new_runs(configs: Sequence[Config]) -> None:
     for config in configs:
         config.engine.require_installed()
         config.model.require_installed()
+        config.privacy.require_installed()
     if not has_ray() and any("engine.name" not in config.chosen for config in configs):
         log.warning("Ray is not installed, so the engine is local: a run's clients take turns")
     warn_of_no_effect(configs, ON_OUR_ENGINES)

@@ -48,9 +48,8 @@ def check(runs: Sequence[Planned], out: Path, jobs: int | None) -> Iterator[Chec
             run = replace(run, config=run.config.model_copy(update={"engine": engine}))
         config = run.config  # a model of the user's may settle the task, and a checkpoint tokenises
         model = config.model if config.model.is_external else config.model.weights
-        sharing.setdefault(repr((config.seed, config.data, config.task.name, model)), []).append(
-            run
-        )
+        reading = config.seed, config.data, config.task.name, model, config.privacy.has_budget
+        sharing.setdefault(repr(reading), []).append(run)
 
     with_own_optimizer = set()
     for alike in sharing.values():

@@ -149,6 +149,9 @@ def print_result(result: Result) -> None:
             f"{summary['nominal_reduction']:g}× nominal and {summary['measured_reduction']:.1f}× "
             "measured, for the slowest group"
         )
+    if "epsilon" in summary:
+        delta = summary["config"]["privacy"]["delta"]
+        lines["epsilon"] = f"{summary['epsilon']:.3g} at δ = {delta:g}, for the worst-off client"
     if summary["rounds"] < summary["config"]["train"]["rounds"]:
         lines["rounds"] = f"{summary['rounds']}, ended by train.patience"
     lines["time"] = (

@@ -47,6 +47,11 @@ def reopen_config(folder: RunFolder, overrides: Mapping[str, Any], *, may_extend
     before, after = stored["train"]["rounds"], config.train.rounds
     if after != before and config.train.schedule != "constant":
         raise InputError(f"train.rounds = {after}: train.schedule is laid out for {before} rounds")
+    if after != before and config.privacy.has_budget:
+        raise InputError(
+            f"train.rounds = {after}: the noise is laid out to spend privacy.epsilon = "
+            f"{config.privacy.epsilon:g} in {before} rounds"
+        )
     if after < before:
         # A run that was killed has a checkpoint that is newer than its summary.
         checkpoint = newest_checkpoint(folder.path)

@@ -8,9 +8,10 @@ import torch
 
 import fl_lightning
 from fl_lightning.data.federation import Federation
-from fl_lightning.link.meter import DIRECTIONS, Traffic
+from fl_lightning.link.meter import DIRECTIONS, Direction, Traffic
 from fl_lightning.machine import processor_name, usable_cpus
 from fl_lightning.models.devices import device_name
+from fl_lightning.privacy.accountant import Budget
 from fl_lightning.runs.layout import RUN_FORMAT
 from fl_lightning.runs.result import without_empty_savings
 from fl_lightning.settings.config import Config
@@ -26,6 +27,8 @@ def summarise(training: Training, status: str, error: str | None = None) -> dict
     summary |= {"score": training.tester.score.name, "score_mode": training.tester.score.mode}
     if training.rows:
         summary |= _scores(training) | _costs(training)
+    if training.config.privacy.has_budget:
+        summary["epsilon"] = _epsilon(training)
     return summary | {
         "parameters": training.parameters,
         "task": training.task.to_dict(),
@@ -79,6 +82,19 @@ def _scores(training: Training) -> dict[str, Any]:
     }
 
 
+def _epsilon(training: Training) -> float:
+    """Return the most that any client has spent. A reply that may yet come counts as sent."""
+    config = training.config
+    way: Direction = (
+        "uplink" if training.engine.holds_data and not config.train.buffer else "downlink"
+    )
+    spending = {
+        (Budget.of(config, client, examples), training.traffic.turns(way, client))
+        for client, examples in enumerate(training.roster.sizes)
+    }
+    return max(budget.spent(turns) for budget, turns in spending)
+
+
 def _costs(training: Training) -> dict[str, Any]:
     traffic, last = training.traffic, training.rows[-1]
     figures = traffic_figures(traffic, training.parameters) | training.strategy.summarise(traffic)
@@ -123,7 +139,8 @@ def _hardware(training: Training) -> dict[str, Any]:
 def client_table(config: Config, federation: Federation) -> list[list[str | int]]:
     """The first line is the heading."""
     groups, task = Links(config).group_of, federation.task
-    classes, names = task.classes if task.has_classes else (), federation.client_names
+    has_counts = task.has_classes and not config.privacy.has_budget
+    classes, names = task.classes if has_counts else (), federation.client_names
     is_named = names not in ((), tuple(map(str, range(len(names)))))
     headings = ["name"] if is_named else []
     lines: list[list[str | int]] = [

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fl_lightning.errors import InputError
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config
@@ -24,7 +25,13 @@ def read_job(
 ) -> Config:
     words = _WORD.findall(str(run_config.get("set", "")).strip())
     settings = parse_overrides(words) | dict(overrides or {})
-    return read_config(_source(run_config, app), settings, is_new=is_new)
+    config = read_config(_source(run_config, app), settings, is_new=is_new)
+    if config.privacy.has_budget:
+        raise InputError(
+            "privacy.epsilon: a node of Flower's runtimes forgets what it has spent when it "
+            "restarts; use `fl-lightning run`, or `serve` and `join`"
+        )
+    return config
 
 
 def vacant_folder(run_config: Mapping[str, Any], config: Config) -> RunFolder:
