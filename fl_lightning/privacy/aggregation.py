@@ -25,11 +25,12 @@ from fl_lightning.codecs.thrift.codec import conveyed, noise_at
 from fl_lightning.link.client import Received
 from fl_lightning.link.coder import Format
 from fl_lightning.link.meter import coding
-from fl_lightning.link.rates import CAREFUL_BITS, EAGERNESS, Demand, share_out
+from fl_lightning.link.rates import CAREFUL_BITS, Demand, share_out
 from fl_lightning.link.server import ServerLink, Ticket
 from fl_lightning.link.store import Store
 from fl_lightning.privacy import masks
 from fl_lightning.privacy.code import (
+    ROW,
     Piece,
     SummableCode,
     extra_bits_for,
@@ -60,6 +61,8 @@ _EXTRA_IF_SMALL, _EXTRA_IF_STATISTIC, _EXTRA_IF_PRECISE = 2, 8, 24
 _STEADY_GROWTH, _STEADY_ROUNDS = 1.3, 2
 """Sizes are foreseen once no piece's has outgrown its range by that much, for so many rounds."""
 _COHERENCE_MEMORY = 0.6
+_OF_THE_ERROR = 0.01
+"""About the share of an error's energy that a message takes back, and so a size must count."""
 _EPSILON, _LEAST_VARIANCE = 1e-5, 1e-3
 """BatchNorm's own ε, and the share of a variance that one round's noise must leave."""
 
@@ -102,45 +105,34 @@ def contribute(
     """
     expect_length(cohort := part(request, "cohort"), _COHORT.size, "a cohort")
     keys = masks.begin(secrets, *_COHORT.unpack(cohort))
-    change, counted = _change(*model, store) if model else ({}, [])
-    sizes = [
-        math.sqrt(energy(change[piece.name][piece.place]) / piece.length)
-        for piece in pieces_in({name: values.shape for name, values in change.items()})
-    ]
+    change, counted = _change(*model) if model else ({}, [])
+    error, sizes = store.get(_ERROR) or {}, []
+    if any(name not in change or len(change[name]) != len(own) for name, own in error.items()):
+        store.put(_ERROR, error := {})  # of another model
+    for name, place in (pieces := pieces_in({name: x.shape for name, x in change.items()})):
+        owed = energy(error[name][place]) if name in error else 0
+        sizes.append(energy(change[name][place]) + _OF_THE_ERROR * owed)
+    sizes = np.sqrt(np.divide(sizes, [piece.length for piece in pieces])).tolist()
     store.put(_CHANGE, change)
     turn = {
         "cohort": cohort,
         "weight": weight,
         "sizes": weight * np.array([1.0, *sizes]),
         "numbers": weight * np.concatenate([[1.0], numbers, *counted]),
-        "fed_back": _fed_back(*model[:2]) if model else [],
     }
     store.put(_TURN, turn)
     return keys
 
 
-def _fed_back(format_: Format, received: Received) -> list[str]:
-    up = format_.uplink
-    feeds_back = up.coding.feedback == "ef" and not received.stands_alone
-    return [name for name in up.names if feeds_back and name not in received.stiff]
-
-
 def _change(
-    format_: Format, received: Received, trained: Mapping[str, Array], store: Store
+    format_: Format, received: Received, trained: Mapping[str, Array]
 ) -> tuple[Arrays, list[np.ndarray]]:
-    """Return the flat change of the floats, with a share of the error, and that of the counters."""
+    """Return the flat change of the floats, and that of the counters."""
     spec, copy, change = format_.spec, received.weights, {}
     for name in _float_shapes(spec):
         values = difference(to_numpy(trained[name]), to_numpy(copy[name]))
         is_statistic = spec.roles[name] == Role.STATISTIC
         change[name] = np.ravel(values / _unit(name, copy) if is_statistic else values)
-    past, error = store.pop(_ERROR) or {}, {}
-    for name in _fed_back(format_, received):
-        if name in past and past[name].shape == change[name].shape:
-            share = EAGERNESS["uplink"] * conveyed(_USUAL_RATE * format_.uplink.bits)
-            change[name] += share * past[name]
-            error[name] = (1 - share) * past.pop(name)
-    store.put(_ERROR, error)
     counted = [np.ravel(to_numpy(trained[n]) - 1.0 * to_numpy(copy[n])) for n in _counters(spec)]
     return change, counted
 
@@ -171,9 +163,8 @@ def _vector(request: Payload, store: Store) -> Vector:
     change, error = store.pop(_CHANGE), store.pop(_ERROR) or {}
     pieces = pieces_in({name: values.shape for name, values in change.items()})
     code = SummableCode.from_bytes(pieces, part(request, "plan"))
-    vector = code.encode(change, turn["weight"], place) if turn["weight"] else {}
-    missed = {name: change.pop(name) + error.pop(name, 0) for name in turn["fed_back"]}
-    store.put(_ERROR, missed)
+    vector = code.encode(change, error, turn["weight"], place) if turn["weight"] else {}
+    store.put(_ERROR, {name: missed for name, missed in change.items() if vector and missed.any()})
     words.append(write_numbers(turn["numbers"], size))
     return (vector or masks.zeros(code.lengths)) | {64: np.concatenate(words)}
 
@@ -242,15 +233,16 @@ class Aggregator:
             self.sizes, unmeasured = read_sizes(total[64]) / len(places), 0
             summing = MaskedSum(exchange, size, summing.last_replies)
 
-        (shares, extra_bits), key, clients = np.zeros((2, 0)), 0, len(summing.members)
+        wishes, key, clients = np.zeros(0, ROW), 0, len(summing.members)
         if link:
             first = tickets[summing.members[0]]
-            shares, extra_bits = self._precision(link, first.copy.version.weights, pieces)
+            wishes = self._wishes(link, first.copy.version.weights, pieces)
             key = link.format.reply_key(first.serial)
+        extra_bits = wishes["width"]
         # A few values say little of the coherence, and many bits can afford to assume the worst.
         coherence = np.where(extra_bits >= _EXTRA_IF_SMALL, 1, self.coherence)
         spreads = clients * self.sizes[1:] * np.sqrt(coherence)
-        code = SummableCode.fitted(pieces, key, clients, spreads, shares, extra_bits)
+        code = SummableCode.fitted(pieces, key, clients, spreads, wishes)
         counters = sum(math.prod(spec.shapes[name]) for name in _counters(spec))
         lengths = {**code.lengths, 64: unmeasured + 2 * (1 + numbers + counters)}
         total, places = summing.total(lengths, {"plan": code.to_bytes()})
@@ -271,10 +263,10 @@ class Aggregator:
         return Mean(places, weight, means[:numbers], arrays, code_bytes)
 
     @coding()
-    def _precision(
+    def _wishes(
         self, link: ServerLink, model: Mapping[str, Array], pieces: Sequence[Piece]
     ) -> np.ndarray:
-        """Return each piece's share and extra bits, from the rate that Thrift would give it."""
+        """Return how each piece should be coded, from the rate that Thrift would give it."""
         up, spec, rates = link.format.uplink, link.format.spec, {}
         if up.has_rates:
             changes = defaultdict[str, float](float)
@@ -301,7 +293,14 @@ class Aggregator:
             share = conveyed(rate)
             return (share, 0) if share < _MOST_SHARE else (1, extra_bits_for(noise_at(rate)))
 
-        return np.array([precision(piece) for piece in pieces]).reshape(-1, 2).T
+        controller, wishes = link.controller, np.zeros(len(pieces), ROW)
+        shares, wishes["width"] = np.array([*map(precision, pieces)]).T
+        wishes["share"] = np.ceil(255 * shares)
+        if up.coding.feedback == "ef" and not controller.is_careful:
+            wishes["feeds_back"] = [
+                name in rates and name not in controller.stiff for name, _ in pieces
+            ]
+        return wishes
 
     @coding()
     def _decoded(
@@ -348,7 +347,9 @@ class Aggregator:
             if _may_be_variance(held := copy.version.weights[name]):
                 rounding = 1e-3 * math.sqrt(energy(change[name]) / held.size)
                 is_rounded = (held + change[name] < 0) & (held + change[name] > -rounding)
-                change[name] = np.where(is_rounded, -held, change[name]).astype(np.float32)
+                change[name] = np.where(is_rounded, (1e-6 - 1) * held, change[name]).astype(
+                    np.float32
+                )
         alike = np.array([piece.length for piece in pieces]) * self.sizes[1:] ** 2
         # This code's noise goes with the energy of the mean, and averages out only as that does.
         replies = float(alike.sum() / (alike @ self.coherence)) if alike.any() else 1.0

@@ -1,8 +1,12 @@
 """A linear code, whose messages can be added under masks (Bonawitz et al., 2019).
 
-All clients give a piece of a tensor the same random rotation, and keep the same share of its
-values. They round those with dither to one step. Only the sum must fit the width, since it is
-taken modulo 2^width. The decoded sum is right on average, unless it has wrapped around.
+All clients give a piece of a tensor the same random rotation, and keep the same share p of its
+values. They round those with dither to one step. Only the sum must fit the width, since it is taken
+modulo 2^width. The server scales it by 1 / p, so that it is right on average. As in Thrift, a
+client takes a little of its error back with each message.
+
+The rotation is new in each round. Under a lasting one, the values that were left out would grow
+larger than the others, and wrap around.
 """
 
 import math
@@ -12,13 +16,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fl_lightning.codecs.backend import energy
+from fl_lightning.codecs.backend import Arrays, energy
 from fl_lightning.codecs.packing import MAX_BITS
 from fl_lightning.codecs.payload import WireError, decode_count, encode_count, expect_length
 from fl_lightning.codecs.thrift.rotations import compiled_kernels, pieces_of, rotate
+from fl_lightning.link.rates import EAGERNESS
 from fl_lightning.privacy.masks import Vector, zeros
+from fl_lightning.seeding import Draw
 
-_ROW = np.dtype([("share", "u1"), ("width", "u1"), ("step", "<f4")])
+ROW = np.dtype([("share", "u1"), ("width", "u1"), ("feeds_back", "?"), ("step", "<f4")])
 """How one piece is coded. The share is in 255ths."""
 _REACH = 3.2
 """Half the modulus, in standard deviations of the sum. One value in 700 then wraps around."""
@@ -58,7 +64,7 @@ class SummableCode:
     """One round's code. The server lays it out, and sends it to the clients as `to_bytes`."""
 
     def __init__(self, pieces: Sequence[Piece], key: int, rows: np.ndarray) -> None:
-        self._pieces, self._key, self._rows = pieces, key, rows
+        self._pieces, self._key, self.rows = pieces, key, rows
         self._widths: list[int] = rows["width"].tolist()
         self.lengths = Counter[int]()
         """The values of each width."""
@@ -78,64 +84,72 @@ class SummableCode:
         key: int,
         clients: int,
         spreads: np.ndarray,
-        shares: np.ndarray,
-        extra_bits: np.ndarray,
+        wishes: np.ndarray,
     ) -> Self:
-        """`spreads` has the root mean square that each piece of the sum is expected to have."""
-        rounding = clients / 12
+        """`spreads` has the root mean square that each piece of the sum is expected to have.
+
+        `wishes` are rows without their steps, whose widths are the bits beyond the least.
+        """
+        rounding, rows = clients / 12, wishes.copy()
         least = math.ceil(math.log2(2 * _REACH * math.sqrt(_LEAST_VARIANCE * rounding)))
-        rows = np.zeros(len(pieces), _ROW)
-        rows["width"] = widths = np.minimum(least + extra_bits, MAX_BITS)
+        rows["width"] = widths = np.minimum(least + wishes["width"], MAX_BITS)
         deviations = 2.0 ** (widths - 1) / (_REACH * headroom(widths - least))
         rows["step"] = spreads / np.sqrt(deviations**2 - rounding)
-        rows["share"] = np.where(rows["step"] > 0, np.ceil(255 * shares), 0)
+        rows["share"][rows["step"] == 0] = 0
         return cls(pieces, key & 0xFFFFFFFF, rows)
 
     def to_bytes(self) -> bytes:
-        return encode_count(self._key) + self._rows.tobytes()
+        return encode_count(self._key) + self.rows.tobytes()
 
     @classmethod
     def from_bytes(cls, pieces: Sequence[Piece], data: bytes) -> Self:
-        expect_length(data, 4 + _ROW.itemsize * len(pieces), "the plan of a sum")
-        rows = np.frombuffer(data, _ROW, offset=4)
+        expect_length(data, 4 + ROW.itemsize * len(pieces), "the plan of a sum")
+        rows = np.frombuffer(data, ROW, offset=4)
         has_step = (rows["step"] > 0) | (rows["share"] == 0)
         if not (has_step & (rows["width"] >= 1) & (rows["width"] <= MAX_BITS)).all():
             raise WireError("the plan of a sum is damaged")
         return cls(pieces, decode_count(data[:4]), rows)
 
-    def encode(self, arrays: Mapping[str, np.ndarray], weight: float, client: int) -> Vector:
-        """Return the code of `weight` times flat arrays, and leave in them what it has missed."""
+    def encode(self, change: Arrays, error: Arrays, weight: float, client: int) -> Vector:
+        """Return the code of `weight` times a change, and turn that into the client's next error.
+
+        Both have flat float32 arrays.
+        """
         vector = zeros(self.lengths)
-        for number, piece, kept in self._sent():
-            values, width = arrays[piece.name][piece.place], self._widths[number]
-            unit, dither = float(self._rows["step"][number]) / weight, self._dither(number, client)
-            rotated = rotate(values, [self._key, number], self._kernels)
-            codes = np.rint(rotated[kept] / np.float32(unit) + dither)
-            vector[width][self._places[number]] = codes.astype(np.int64) & 2**width - 1
-            values -= self._restored(number, kept, (codes - dither) * np.float32(unit))
+        for number, (piece, row) in enumerate(zip(self._pieces, self.rows, strict=True)):
+            values, width = change[piece.name][piece.place], self._widths[number]
+            past = error[piece.name][piece.place] if piece.name in error else np.float32(0)
+            missed = values + past
+            if row["share"]:
+                back = EAGERNESS["uplink"] * int(row["feeds_back"]) * int(row["share"]) / 255
+                rotated = rotate(values + back * past, [self._key, number], self._kernels)
+                unit, dither = np.float32(row["step"] / weight), self._dither(number, client)
+                codes = np.rint(rotated[self._kept(number)] / unit + dither)
+                vector[width][self._places[number]] = codes.astype(np.int64) & 2**width - 1
+                missed -= self._restored(number, (codes - dither) * unit)
+            values[:] = missed if row["feeds_back"] else 0
         return vector
 
     def decode(
         self, total: Vector, clients: Sequence[int]
     ) -> Iterator[tuple[int, np.ndarray, float]]:
         """Yield the number of each piece that was sent, its sum, and the spread of the true sum."""
-        for number, _, kept in self._sent():
-            step, modulus = float(self._rows["step"][number]), 2 ** self._widths[number]
+        for number in np.flatnonzero(self.rows["share"]).tolist():
+            row, modulus = self.rows[number], 2 ** self._widths[number]
             codes = total[self._widths[number]][self._places[number]].astype(np.float32)
-            dither = np.sum([self._dither(number, client) for client in clients], axis=0)
+            dither = sum(self._dither(number, client) for client in clients)
             codes -= modulus * np.rint((codes - dither) / modulus)
             codes -= dither
             square = energy(codes) / len(codes)
-            spread = step * math.sqrt(max(square - len(clients) / 12, square / 4))
-            yield number, self._restored(number, kept, codes * np.float32(step)), spread
+            spread = float(row["step"]) * math.sqrt(max(square - len(clients) / 12, square / 4))
+            yield number, self._restored(number, codes * row["step"]), spread
 
-    def _sent(self) -> Iterator[tuple[int, Piece, np.ndarray]]:
-        """Yield each piece with the rotated values that are kept: a stretch from a random start."""
-        starts = np.random.PCG64(self._key).random_raw(len(self._pieces)).tolist()
-        for number, (piece, place) in enumerate(zip(self._pieces, self._places, strict=True)):
-            if count := place.stop - place.start:
-                start = starts[number] % piece.length
-                yield number, piece, np.arange(start - piece.length, start - piece.length + count)
+    def _kept(self, number: int) -> np.ndarray:
+        """Return the places of the rotated values that are sent: a stretch from a random start."""
+        length, own = self._pieces[number].length, self._places[number]
+        return (
+            np.arange(own.stop - own.start) + Draw(self._key, "start", number).key % length - length
+        )
 
     def _dither(self, number: int, client: int) -> np.ndarray:
         """The server subtracts it again, which halves the noise of stochastic rounding."""
@@ -143,9 +157,9 @@ class SummableCode:
         raw = np.random.PCG64([self._key, number, client, 1]).random_raw(math.ceil(count / 4))
         return np.asarray(raw.astype("<u8", copy=False).view("<i2")[:count] * np.float32(2**-16))
 
-    def _restored(self, number: int, kept: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def _restored(self, number: int, values: np.ndarray) -> np.ndarray:
         rotated = np.zeros(self._pieces[number].length, np.float32)
-        rotated[kept] = values * np.float32(len(rotated) / len(kept))
+        rotated[self._kept(number)] = values * np.float32(len(rotated) / len(values))
         return rotate(rotated, [self._key, number], self._kernels, backwards=True)
 
 
