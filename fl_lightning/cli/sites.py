@@ -44,6 +44,7 @@ def serve(
     from fl_lightning.flower.sites import invitations
 
     config = read_config(source, parse_overrides(words or []), is_new=True)
+    config.privacy.require_installed()
     warn_of_no_effect([config], ON_SITES)
     invitations.split_address(address)
     folder = RunFolder(out.expanduser())

@@ -93,11 +93,14 @@ class SiteData:
         data, task = self._dataset, self._own_task()
         has_test = not (data.train_is_test or data.test is data.train)
         splits = [data.train, data.test if has_test else None, data.validation]
-        classes = list(task.classes)
+        classes, told = list(task.classes), splits
+        if self._config.privacy.has_budget:
+            self._require_own_test_rows(has_test)
+            told = [data.test]
         # A Dataset declares its classes, and so does a table with a column for each label.
         is_listed = task.name == "multilabel" and data.fit and len(self._config.data.target) < 2
         if is_listed or (task.has_classes and (data.fit or not data.task)):
-            labels = torch.cat([each.labels for each in splits if each])
+            labels = torch.cat([each.labels for each in told if each])
             counts = labels.sum(0) if is_listed else torch.bincount(labels, minlength=len(classes))
             classes = [name for name, n in zip(classes, counts, strict=True) if n >= FEWEST_ROWS]
         form = {
@@ -118,6 +121,19 @@ class SiteData:
             "task": replace(task, classes=tuple(classes)).to_dict(),
             "columns": kinds | dict.fromkeys(ids if kinds else (), "id"),
         } | ({"lacks": lacks} if lacks else {})
+
+    def _require_own_test_rows(self, has_test: bool) -> None:
+        """DP-SGD covers no score and no scaling, so those need rows that the site sets apart."""
+        if not has_test:
+            raise ShareableError(
+                "privacy.epsilon: scores and scaling leave a site without noise, so it needs a test "
+                "split of rows that may be told of, such as test.csv beside train.csv"
+            )
+        if self._config.data.validation not in ("auto", 0):
+            raise ShareableError(
+                "privacy.epsilon: data.validation would score training rows without noise; give "
+                "the site a val split"
+            )
 
     def _identifies(self, column: str) -> bool:
         """A person with many rows would pass for a common category, so a column's name decides."""
@@ -148,10 +164,11 @@ class SiteData:
         return splits
 
     def statistics(self, plan: Tree) -> Tree:
-        """Return the aggregates of this site's training examples."""
+        """Return the aggregates of this site's training examples, or under DP-SGD of its tests."""
         if self._is_published:
             return {}
-        data, train = self._dataset, self._splits(plan)["train"]
+        data = self._dataset
+        train = self._splits(plan)["test" if self._config.privacy.has_budget else "train"]
         found: Tree = {"columns": {}}
         for name, kind in plan["columns"].items():
             values = self._columns[match_name(name, self._columns) or name]

@@ -27,6 +27,12 @@ class PrivacySettings(Section):
     def has_budget(self) -> bool:
         return self.epsilon != "off"
 
+    @property
+    def summary(self) -> str:
+        """What is turned on, in words."""
+        budget = f"DP-SGD at ε = {self.epsilon} and δ = {self.delta:g}" if self.has_budget else ""
+        return ", and ".join(filter(None, ["secure aggregation" * self.secure_aggregation, budget]))
+
     def require_installed(self) -> None:
         if self.has_budget and not find_spec("opacus"):
             raise InputError(

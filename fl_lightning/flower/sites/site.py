@@ -31,6 +31,7 @@ from fl_lightning.flower.sites.contacts import Letter
 from fl_lightning.flower.sites.flower_private import OFFLINE_SECONDS, InUseError, SuperNode
 from fl_lightning.flower.sites.invitations import Invitation
 from fl_lightning.flower.sites.jobs import Consent, unpack_job
+from fl_lightning.flower.sites.ledger import Ledger
 from fl_lightning.flower.sites.scores import score
 from fl_lightning.link.meter import coding_time
 from fl_lightning.link.store import Store
@@ -41,6 +42,7 @@ from fl_lightning.models.probing import federation_for
 from fl_lightning.models.scoring import plan_scoring
 from fl_lightning.models.tensors import Tensors, copy_of
 from fl_lightning.plugins.loading import describe
+from fl_lightning.privacy.aggregation import is_step
 from fl_lightning.runs.layout import MODEL, replacing
 from fl_lightning.runs.model_file import encode_models
 from fl_lightning.training.progress import say
@@ -189,7 +191,13 @@ class Site:
         self._first_local = copy_of(local)
         tested = len(federation.held_out["test"])
         say(f"site {self._invitation.site}: {examples:,} training and {tested:,} test examples")
-        secret, data = self._invitation.key.encode(), federation.fingerprint().encode()
+        self._ledger = Ledger(self._state.path, self._engine.node.shard)
+        if terms := config.privacy.summary:
+            say(f"site {self._invitation.site}: {terms}")
+        secret, data = (
+            self._ledger.secret or self._invitation.key.encode(),
+            federation.fingerprint().encode(),
+        )
         return {
             "task": federation.task.to_dict(),
             "scoring": asdict(self._scoring) | {"problem": ""},
@@ -205,7 +213,8 @@ class Site:
         return {name: self._parts[name] if data is None else data for name, data in parts.items()}
 
     def train(self, letter: Letter) -> Letter:
-        if reply := self._state.reply_to(letter["id"]):
+        # A reply with keys is made anew, since their secrets are never saved.
+        if (reply := self._state.reply_to(letter["id"])) and "cohort" not in letter["parts"]:
             return reply
         node, payload, began = self._engine.node, self._whole(letter["parts"]), time.monotonic()
         store = self._state.store(letter["after"], to_change=True)
@@ -213,11 +222,15 @@ class Site:
         if self._config.train.buffer:
             reports = self._reports(self._preview(payload, letter["round"], store), store)
         with coding_time() as stopwatch:
-            parts = node.client.serve(payload, letter["round"], node.shard, store)
+            parts = self._ledger.serve(node, letter["id"], payload, letter["round"], store)
         reply = {"id": letter["id"], "parts": parts, "reports": reports}
         reply["coding_seconds"] = stopwatch.seconds
         self._state.save(letter["id"], store, reply, [letter["after"], *letter["checkpointed"]])
-        if not self._config.method.splits_model:  # which has a letter for each step
+        if "masked" in parts and "plan" in payload:
+            say(
+                f"{self._round(letter)}  sent its change under masks, in {format_bytes(size_of(parts))}"
+            )
+        elif not (self._config.method.splits_model or is_step(payload)):  # those have many letters
             say(
                 f"{self._round(letter)}  trained in {time.monotonic() - began:.1f} s  "
                 f"up {format_bytes(size_of(parts))}  down {format_bytes(size_of(payload))}"
