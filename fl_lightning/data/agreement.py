@@ -95,7 +95,7 @@ class SiteData:
         splits = [data.train, data.test if has_test else None, data.validation]
         classes, told = list(task.classes), splits
         if self._config.privacy.has_budget:
-            self._require_own_test_rows(has_test)
+            self._require_own_test_rows(has_test and len(data.test) > 0)
             told = [data.test]
         # A Dataset declares its classes, and so does a table with a column for each label.
         is_listed = task.name == "multilabel" and data.fit and len(self._config.data.target) < 2
@@ -126,8 +126,8 @@ class SiteData:
         """DP-SGD covers no score and no scaling, so those need rows that the site sets apart."""
         if not has_test:
             raise ShareableError(
-                "privacy.epsilon: scores and scaling leave a site without noise, so it needs a test "
-                "split of rows that may be told of, such as test.csv beside train.csv"
+                "privacy.epsilon: scores and scaling leave a site without noise, so it needs a "
+                "test split of rows that may be told of, such as test.csv beside train.csv"
             )
         if self._config.data.validation not in ("auto", 0):
             raise ShareableError(

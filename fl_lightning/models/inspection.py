@@ -125,7 +125,9 @@ def _check_privacy(config: Config, federation: Federation) -> None:
     batches = [as_batch(train[each], normalise, draw) for each in rows]
     try:
         require_private(in_training(model), build_task(task), *batches)
-    except (NotImplementedError, RuntimeError, TypeError, AttributeError) as error:
+    except InputError:
+        raise
+    except Exception as error:
         layers = sorted({type(layer).__name__ for layer in model.modules() if layer._parameters})
         raise InputError(
             f"privacy.epsilon: Opacus cannot take a gradient for each example through this model's "

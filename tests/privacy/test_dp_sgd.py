@@ -81,6 +81,7 @@ def test_batches_are_poisson_and_an_empty_one_still_gets_its_noise():
     assert float(weight.grad.std()) == pytest.approx(sigma, rel=0.02)
 
 
+@pytest.mark.filterwarnings("ignore:Optimal order")
 def test_epsilon_is_opacuss_and_cannot_be_exceeded_by_more_rounds():
     whole = small_run(PRIVATE | {"data.clients": 1}, "run")
     sigma = opacus().accountants.utils.get_noise_multiplier(
@@ -115,7 +116,7 @@ def test_a_client_that_is_drawn_less_often_needs_less_noise_and_one_that_is_away
 @pytest.mark.parametrize(
     "more",
     [
-        {"method.name": "thrift", "train.precision": "bf16"},
+        pytest.param({"method.name": "thrift", "train.precision": "bf16"}, marks=pytest.mark.slow),
         {"privacy.secure_aggregation": True},
         {"method.name": "sparseloco", "train.optimizer": "adamw"},
         {"method.name": "signsgd", "train.buffer": 2, "engine.batch_clients": True},
@@ -144,6 +145,7 @@ def test_no_training_row_shapes_the_inputs():
     assert tasks[0]["columns"][0]["mean"] == 30 + 1.5 * 14.5
 
 
+@pytest.mark.slow
 def test_the_report_gives_epsilon_and_the_folder_no_counts_of_classes(cli):
     small_run(PRIVATE, "run")
     epsilon = json.loads(Path("run/summary.json").read_text())["epsilon"]
@@ -215,6 +217,7 @@ def test_a_layer_that_cannot_be_made_private_is_refused_by_name(model, message):
         run_own(model)
 
 
+@pytest.mark.slow
 def test_ordinary_layers_train_and_the_run_repeats():
     layers = nn.Sequential(nn.ReLU(inplace=True), nn.GroupNorm(2, 8), nn.Dropout(), nn.LayerNorm(8))
     model, handlers = Network(layers), list(logging.root.handlers)

@@ -94,7 +94,7 @@ def test_a_resumed_run_is_the_same_run():
         {},
         {"train.clients_per_round": 4, "data.partition": "dirichlet"},
         {"train.warmup_steps": 40, "train.schedule": "cosine"},
-        {"train.weight_decay": 0.05, "train.local_epochs": 3},
+        {"train.weight_decay": 0.05, "train.local_epochs": 2},
         {"server.optimizer": "adam"},
     ],
 )

@@ -227,9 +227,8 @@ class Site:
         reply["coding_seconds"] = stopwatch.seconds
         self._state.save(letter["id"], store, reply, [letter["after"], *letter["checkpointed"]])
         if "masked" in parts and "plan" in payload:
-            say(
-                f"{self._round(letter)}  sent its change under masks, in {format_bytes(size_of(parts))}"
-            )
+            size = format_bytes(size_of(parts))
+            say(f"{self._round(letter)}  sent its change under masks, in {size}")
         elif not (self._config.method.splits_model or is_step(payload)):  # those have many letters
             say(
                 f"{self._round(letter)}  trained in {time.monotonic() - began:.1f} s  "

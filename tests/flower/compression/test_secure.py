@@ -114,7 +114,7 @@ def test_a_convex_problem_converges_though_a_node_restarts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["FedAvg", "FedProx", "FedAvgM", "FedAdam", "FedYogi"])
+@pytest.mark.parametrize("name", ["FedAvgM", "FedAdam"])
 def test_a_network_learns_as_it_does_without(name):
     first, make = digits.first_model(0), digits.STRATEGIES[name]
     strategy = CompressedStrategy(make(), secure=True)

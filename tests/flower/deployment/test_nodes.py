@@ -102,6 +102,12 @@ def test_every_method_gives_the_result_of_local(method):
     assert outcome("run") == outcome(small_run(job).folder)
 
 
+def test_secure_aggregation_gives_the_result_of_local():
+    job = {"method.name": "thrift", "privacy.secure_aggregation": True, "train.rounds": 1}
+    assert Nodes(job).serve()[0]["train_loss"]
+    assert outcome("run") == outcome(small_run(job).folder)
+
+
 @pytest.mark.parametrize("restart", [restart_under_a_new_id, restart_with_its_key])
 @pytest.mark.parametrize("method", ["fedavg", "signsgd", "thrift", "fedbif"])
 def test_a_node_that_restarts_is_sent_what_it_lost_and_all_of_that_is_counted(method, restart):
