@@ -235,7 +235,7 @@ class SecureChannel(Channel):
                     exchange,
                     len(round_.cohort),
                     [(place, parts) for place, (parts, _) in openings.items()],
-                    series and series.link,
+                    series.link if series else None,
                     {place: ticket for place, (_, ticket) in links.items()},
                     count,
                 )
