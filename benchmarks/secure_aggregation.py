@@ -19,6 +19,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.client import ClientApp, NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.common import ndarrays_to_parameters
+from flwr.common.serde import recorddict_to_proto
 from flwr.server import LegacyContext, ServerConfig
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
@@ -66,7 +67,7 @@ class Client(NumPyClient):
 
 
 class Counting(InProcess):
-    """Counts the bytes of every record, as Flower does."""
+    """Counts each message's content as Flower serializes it."""
 
     def __init__(self, app: ClientApp) -> None:
         super().__init__(app, NODES, keeps_messages=False)
@@ -75,10 +76,7 @@ class Counting(InProcess):
     def send_and_receive(self, messages: Iterable[Message], **_: Any) -> list[Message]:
         messages = list(messages)
         replies = super().send_and_receive(messages)
-        for record in (each for m in messages + replies for each in m.content.values()):
-            # Flower cannot count an empty list, which SecAgg+ sends.
-            kept = {name: value for name, value in record.items() if value != []}
-            self.bytes += type(record)(kept).count_bytes()
+        self.bytes += sum(recorddict_to_proto(m.content).ByteSize() for m in messages + replies)
         return replies
 
 

@@ -187,7 +187,9 @@ def weight_of(content: RecordDict) -> int:
     """Return the bytes of a message's values. Arrays' names and shapes are left out."""
     arrays = [array for record in array_records(content).values() for array in record.values()]
     others = (record for record in content.values() if not isinstance(record, ArrayRecord))
-    return sum(map(_weight, arrays)) + sum(record.count_bytes() for record in others)
+    # Flower raises if it is to count an empty text or list.
+    filled = (type(r)({k: v for k, v in r.items() if v not in ("", b"", [])}) for r in others)
+    return sum(map(_weight, arrays)) + sum(record.count_bytes() for record in filled)
 
 
 def _weight(array: Array) -> int:

@@ -57,7 +57,8 @@ def run(first=FIRST, rounds=2, nodes=5, lose=None, inner=flower.FedAvg, **both):
     grid = InProcess(unequal_app(*[CompressionMod(**both)] if both else []), nodes)
     grid.lose = lose or grid.lose
     strategy = CompressedStrategy(inner(), **both) if both else inner()
-    return strategy.start(grid, record_of(first), rounds), grid, strategy
+    empty = ConfigRecord({"note": "", "frozen": []})
+    return strategy.start(grid, record_of(first), rounds, train_config=empty), grid, strategy
 
 
 def assert_alike(ours, theirs):
