@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fl_lightning.codecs.backend import Arrays, energy
 from fl_lightning.codecs.floats import BFloat16
@@ -188,8 +188,8 @@ def weight_of(content: RecordDict) -> int:
     arrays = [array for record in array_records(content).values() for array in record.values()]
     others = (record for record in content.values() if not isinstance(record, ArrayRecord))
     # Flower raises if it is to count an empty text or list.
-    filled = (type(r)({k: v for k, v in r.items() if v not in ("", b"", [])}) for r in others)
-    return sum(map(_weight, arrays)) + sum(record.count_bytes() for record in filled)
+    filled = ({k: v for k, v in each.items() if v not in ("", b"", [])} for each in others)
+    return sum(map(_weight, arrays)) + sum(ConfigRecord(each).count_bytes() for each in filled)
 
 
 def _weight(array: Array) -> int:

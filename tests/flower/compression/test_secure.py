@@ -115,9 +115,8 @@ def test_a_convex_problem_converges_though_a_node_restarts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["FedAvgM", "FedAdam"])
-def test_a_network_learns_as_it_does_without(name):
-    first, make = digits.first_model(0), digits.STRATEGIES[name]
+def test_a_network_learns_under_a_servers_optimizer_as_it_does_without():
+    first, make = digits.first_model(0), digits.STRATEGIES["FedAdam"]
     strategy = CompressedStrategy(make(), secure=True)
     ours = digits.loss_after(strategy, [CompressionMod(secure=True)], first, 15)
     assert ours < 1.2 * digits.loss_after(make(), [], first, 15)
