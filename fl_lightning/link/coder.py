@@ -39,6 +39,7 @@ from fl_lightning.codecs.spec import ModelSpec, Role
 from fl_lightning.codecs.thrift.codec import Thrift, bits_for, conveyed
 from fl_lightning.link.rates import EAGERNESS, SHARE, Demand, share_out
 from fl_lightning.link.repairs import NO_REPAIRS, Repairs, apply_repairs, find_repairs
+from fl_lightning.link.scales import find_scales, rescaled
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.pipeline import Coding
 
@@ -129,7 +130,7 @@ class Coder:
     codec: ModelCodec | None
     groups: list[ModelSpec]
     guards: bool = False
-    """Whether the arrays are of someone else's app, and need `repairs`."""
+    """Whether the arrays are of someone else's app, and need `repairs` and `scales`."""
     steering: frozenset[str] = frozenset()
     """Tensors that steer every step of training, such as control variates. Feedback would make
     up for their errors too late, so each message leaves them little, whatever the codec."""
@@ -253,8 +254,11 @@ class Coder:
             masks = (~moving.get(n, np.ones(len(_as_rows(x)), bool)) for n, x in change.items())
             payload[group_part("rows", group)] = write_mask(np.concatenate([*masks]))
         context = self._context(number, key, self._backend(draft.goal), moving, rates)
-        codes, decoded, state = self._encode(group, wanted, draft.state, context, moving)
-        payload |= codes
+        if self.guards and self.has_rates:
+            payload |= find_scales(draft.goal, wanted)
+        given = rescaled(wanted, payload, 1)
+        codes, decoded, state = self._encode(group, given, draft.state, context, moving)
+        payload, decoded = payload | codes, rescaled(decoded, payload, -1)
         if tolerances and not self.has_rates:
             payload |= self._refinement(number, key, wanted, decoded, moving, tolerances)
             decoded = self._refined(number, key, payload, decoded, moving)
@@ -355,7 +359,7 @@ class Coder:
         context = self._context(number, key, self._backend(base), moving, {})
         news, inner = self._decode_codes(group, payload, receiver, context)
         change, receiver = self._completed(group, news, inner, receiver, context, moving)
-        change = self._refined(number, key, payload, change, moving)
+        change = self._refined(number, key, payload, rescaled(change, payload, -1), moving)
         return change | self._decode_statistics(number, payload, base), receiver
 
     def applied(self, number: int, base: Arrays, change: Arrays, payload: Payload) -> Arrays:

@@ -4,7 +4,7 @@ The sender compares what the receiver has with what it should have, and adds par
 
 - put every exact zero back, so that pruned weights stay pruned;
 - keep an array without negative values that way;
-- carry an array exactly, if noise could ruin it: a variance, say.
+- carry an array exactly, if noise could ruin it: a variance or a covariance matrix, say.
 
 A run knows each tensor's role, and needs none of this. It works on NumPy arrays alone.
 """
@@ -26,6 +26,8 @@ _SAFE_DISTANCE = 8
 """From zero, in root mean squares of the change. Noise reaches no further."""
 _FLOAT32_SQUARES = (1e-15, 1e15)
 """The sizes of change whose squares float32 can sum."""
+_SYMMETRY = 1e-4
+"""How far mirrored values may differ by rounding, as a share of the largest in the first row."""
 _NOT_NEGATIVE, _SIGNED = b"+", b"-"
 
 
@@ -75,9 +77,22 @@ def _must_be_exact(values: np.ndarray, base: np.ndarray, is_not_negative: bool) 
         size = math.sqrt(energy(change) / change.size)
     if not _FLOAT32_SQUARES[0] < size < _FLOAT32_SQUARES[1]:
         return True
+    if _is_symmetric(values):
+        return True
     if not (is_not_negative and values.any()):
         return False
     return values.ndim == 1 or float(values[values > 0].min()) < _SAFE_DISTANCE * size
+
+
+def _is_symmetric(values: np.ndarray) -> bool:
+    """Such a matrix, or stack of them, may have to stay positive definite as well."""
+    if values.ndim < 2 or not 1 < values.shape[-1] == values.shape[-2] or not values.any():
+        return False
+    tolerance = _SYMMETRY * float(abs(values[..., 0, :]).max())
+    return all(
+        np.allclose(values[..., rows, :], values.swapaxes(-1, -2)[..., rows, :], 0, tolerance)
+        for rows in (0, slice(None))  # the first row settles it for nearly every array
+    )
 
 
 def apply_repairs(arrays: Arrays, base: Arrays, payload: Payload, names: Iterable[str]) -> Arrays:

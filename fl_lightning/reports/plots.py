@@ -98,7 +98,7 @@ def _figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
         yield name, framed(frame, partial(_curves, field), label, quality)
     by_round: dict[str, tuple[str, ByRound]] = {"bits": ("Bits a value, uplink", uplink_widths)}
     for way in ("uplink", "downlink"):
-        by_round[f"{way}-rate"] = f"Chosen bits a value, {way}", partial(_column, f"{way}_rate")
+        by_round[f"{way}-rate"] = f"Bits a value, {way}", partial(_column, f"{way}_rate")
     for name, (label, of) in by_round.items():
         known = [
             Panel(panel.title, [s for s in panel.series if any(of(s[0].runs[0]))])

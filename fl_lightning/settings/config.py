@@ -132,7 +132,9 @@ class Config(Section):
                 f"what {short_name(method.name)} sends is not covered by DP-SGD's accounting; give "
                 "method.name=fedavg or thrift",
             )
-        tables |= {way: t.resolved(way) for way in DIRECTIONS if (t := getattr(self, way))}
+        for way in DIRECTIONS:
+            if table := getattr(self, way):
+                tables[way] = table.resolved(way, method.needs_feedback)
         return self.model_copy(update={**tables, "engine": self.engine.resolved()})
 
     def _check_pipeline(self) -> None:

@@ -40,6 +40,8 @@ class MethodSettings(Section):
 
     splits_model: ClassVar[bool] = False
     """Whether clients hold only the model's front, and the server trains the rest."""
+    needs_feedback: ClassVar[bool] = False
+    """Whether the uplink's errors would add up for good, so that `auto` feeds back any codec's."""
 
     def resolved(self, train: TrainSettings) -> Self:
         """Fill in the defaults that follow from the job."""

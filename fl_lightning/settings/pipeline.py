@@ -90,8 +90,8 @@ class CodecSettings(Section):
     """The codec. Its own settings follow it in the same table."""
     feedback: Literal["auto", "none", "ef", "ef21"] = "auto"
     """How later messages make up for what one leaves out: `none`, `ef` or `ef21`. `auto` is `ef` on
-    the downlink, and on the uplink for `signsgd`, `topk`, `round`, `powersgd` and `thrift`;
-    otherwise `none`."""
+    the downlink, and on the uplink for `signsgd`, `topk`, `round`, `powersgd` and `thrift`, or
+    under `scaffold`; otherwise `none`."""
     statistics: Literal["auto", "float32", "coded"] = "auto"
     """BatchNorm's running statistics: `float32`, or `coded` in a few bits each. `auto` is `coded`
     for `round`, `eden`, `powersgd` and `thrift`."""
@@ -100,11 +100,11 @@ class CodecSettings(Section):
     def name(self) -> str:
         return self.codec
 
-    def resolved(self, direction: Direction) -> Self:
+    def resolved(self, direction: Direction, needs_feedback: bool = False) -> Self:
         """Work out each `auto`, and refuse what makes no sense."""
         part = CODECS.get(self.codec, CODECS["float32"])
-        is_lossy_downlink = direction == "downlink" and self.codec != "float32"
-        usual = {"feedback": "ef" if is_lossy_downlink else part.feedback}
+        feeds_back = (direction == "downlink" or needs_feedback) and self.codec != "float32"
+        usual = {"feedback": "ef" if feeds_back else part.feedback}
         usual["statistics"] = part.statistics
         chosen = self.model_copy(update={k: v for k, v in usual.items() if dict(self)[k] == "auto"})
         for (key, value), reason in part.refuses.items() if self.codec in CODECS else ():

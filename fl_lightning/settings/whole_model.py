@@ -109,6 +109,8 @@ class SparseLoCoSettings(MethodSettings):
 
 
 class ScaffoldSettings(MethodSettings):
+    needs_feedback = True  # or the server's variate would drift from the mean of the clients'
+
     def models_kept(self, turns: int) -> float:
         return 1
 

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fl_lightning
-from tests.jobs import finish, small_training
+from tests.jobs import finish, small_config, small_training
 
 SLOPES = [(1.0, 2.0), (2.0, -2.0)]
 """Each client's one example (x, y). The loss (wx − y)² has the gradient 2x(wx − y)."""
@@ -49,3 +49,8 @@ def test_it_learns_through_any_codec(codec):
     coded = finish(small_training(job | {"uplink.codec": codec, "downlink.codec": codec}))[-1]
     assert coded["accuracy"] > plain["accuracy"] - 0.1
     assert coded["uplink_bytes"] < plain["uplink_bytes"] / 4
+
+
+def test_a_codec_that_fedavg_leaves_without_feedback_gets_it():
+    jobs = ({"method.name": name, "uplink.codec": "eden"} for name in ("fedavg", "scaffold"))
+    assert [small_config(job).uplink.feedback for job in jobs] == ["none", "ef"]

@@ -32,8 +32,6 @@ _EFFICIENCY = 0.88
 """The share of the trellis code's bits that an ideal code would need for the same error."""
 _FEWEST_BITS = 16
 """With a bit or two, the signs may barely overlap the values, and the unbiased scale explodes."""
-_FEWEST_COMPILED = 2**14
-"""For fewer values, counted once a pass, loading the kernels takes longer than they save."""
 _VALUES_A_THREAD, _MOST_THREADS = 2**19, 8
 _RATE_UNIT = 2**21
 _RATES = (0, *(round(1024 * 2 ** (i % 16 / 16)) << i // 16 for i in range(255)))
@@ -103,7 +101,7 @@ class Thrift(ModelCodec):
             for name, values in change.items()
         )
         pieces = list(_pieces(change, rates, context.key))
-        if kernels := _kernels(pieces):
+        if kernels := compiled_kernels():
             _for_each(lambda piece: _search([piece], kernels), pieces)
         else:
             _search(pieces, None)
@@ -118,7 +116,10 @@ class Thrift(ModelCodec):
         start = at + sum(1 + piece.passes for piece in pieces)
         count = sum(piece.passes * piece.length for piece in pieces)
         expect_length(data, start + math.ceil(count / 8), "Thrift's code")
-        bits, kernels = np.unpackbits(np.frombuffer(data, np.uint8, offset=start)), _kernels(pieces)
+        bits, kernels = (
+            np.unpackbits(np.frombuffer(data, np.uint8, offset=start)),
+            compiled_kernels(),
+        )
         for piece in pieces:
             piece.scales = _read_scales(data[at : (at := at + 1 + piece.passes)])
             own, bits = np.split(bits, [piece.passes * piece.length])
@@ -135,11 +136,6 @@ class Thrift(ModelCodec):
 def _layout(context: Context) -> tuple[int, ...]:
     """Return all that a reader must agree on."""
     return context.key, *map(math.prod, context.spec.shapes.values())
-
-
-def _kernels(pieces: Sequence[_Piece]) -> ModuleType | None:
-    is_large = sum(piece.passes * len(piece.values) for piece in pieces) >= _FEWEST_COMPILED
-    return compiled_kernels() if is_large else None
 
 
 def _pieces(change: Arrays, rates: bytes, key: int) -> Iterator[_Piece]:

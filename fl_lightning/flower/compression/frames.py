@@ -94,6 +94,7 @@ _OF_AN_ARRAY = (
     "codes/{}",
     "plain/{}",
     "zeros/{}",
+    "scales/{}",
 )
 
 

@@ -26,8 +26,8 @@ CODE_TYPE = "fl-lightning code; compress outermost"
 _FEWEST_IN_AN_ARRAY = 17
 """Fewer values may be counts or hyperparameters, unless their name is that of a layer's."""
 _OF_A_LAYER = (".weight", ".bias", MEAN, VARIANCE)
-_FEWEST_IN_A_RECORD = 64
-"""With fewer, the headers would outweigh the saving."""
+_FEWEST_IN_A_RECORD = 256
+"""Fewer are shorter than Flower's own framing, and may be a fit whose coefficients cancel."""
 
 
 @dataclass(frozen=True)

@@ -160,3 +160,21 @@ def test_a_node_outlives_the_cleaning_of_its_folder_and_keeps_its_context_small(
         record.count_bytes() for state in walk.grid.states.values() for record in state.values()
     ]
     assert 0 < max(sizes) < 1000
+
+
+@pytest.mark.parametrize("shape", [(60, 20), (20, 60), (400,)])
+def test_features_in_unlike_units_are_all_fitted(shape):
+    units = np.logspace(0, 4, max(shape), dtype="f4")
+    units = units[:, None] if shape == (60, 20) else units
+    walk = Walk({"w": np.zeros(shape, "f4")}, {"w": gaussian(shape) / units}).run(rounds=16)
+    assert norm((walk.end["w"] - walk.goal["w"]) * units) < 0.05 * norm(gaussian(shape))
+    assert walk.traffic.saving > 3
+
+
+def test_covariance_matrices_stay_symmetric_and_positive_definite():
+    factors = gaussian((3, 20, 5))
+    goal = factors @ factors.swapaxes(1, 2) + np.float32(1e-3) * np.eye(20, dtype="f4")
+    walk = Walk({"w": np.stack([np.eye(20, dtype="f4")] * 3)}, {"w": goal}).run(rounds=20)
+    for covariances in (each["w"] for each in walk.seen):
+        np.testing.assert_allclose(covariances, covariances.swapaxes(1, 2), atol=1e-5)
+        assert np.linalg.eigvalsh(covariances).min() > 0

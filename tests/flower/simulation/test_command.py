@@ -154,7 +154,7 @@ def test_a_legacy_app_is_compressed_and_secure_aggregation_is_left_alone():
         map(float, f[1:]) for f in figures
     )
     assert plain_error < 0.2
-    assert plain_saving > 8
+    assert plain_saving > 7
     assert secure_error < 1e-4
     assert secure_saving == pytest.approx(1, abs=0.01)
     assert "the nodes use secure aggregation" in result.stderr
