@@ -110,6 +110,7 @@ class SummableCode:
             raise WireError("the plan of a sum is damaged")
         return cls(pieces, decode_count(data[:4]), rows)
 
+    @np.errstate(invalid="ignore")  # a change that has diverged only wraps around
     def encode(self, change: Arrays, error: Arrays, weight: float, client: int) -> Vector:
         """Return the code of `weight` times a change, and turn that into the client's next error.
 
