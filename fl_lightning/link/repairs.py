@@ -77,14 +77,14 @@ def _must_be_exact(values: np.ndarray, base: np.ndarray, is_not_negative: bool) 
         size = math.sqrt(energy(change) / change.size)
     if not _FLOAT32_SQUARES[0] < size < _FLOAT32_SQUARES[1]:
         return True
-    if _is_symmetric(values):
+    if is_symmetric(values):
         return True
     if not (is_not_negative and values.any()):
         return False
     return values.ndim == 1 or float(values[values > 0].min()) < _SAFE_DISTANCE * size
 
 
-def _is_symmetric(values: np.ndarray) -> bool:
+def is_symmetric(values: np.ndarray) -> bool:
     """Such a matrix, or stack of them, may have to stay positive definite as well."""
     if values.ndim < 2 or not 1 < values.shape[-1] == values.shape[-2] or not values.any():
         return False

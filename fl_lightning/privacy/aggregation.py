@@ -12,7 +12,7 @@ import logging
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ from fl_lightning.link.client import Received
 from fl_lightning.link.coder import Format
 from fl_lightning.link.meter import coding
 from fl_lightning.link.rates import CAREFUL_BITS, Demand, share_out
+from fl_lightning.link.repairs import is_symmetric
+from fl_lightning.link.scales import find_scales
 from fl_lightning.link.server import ServerLink, Ticket
 from fl_lightning.link.store import Store
 from fl_lightning.privacy import masks
@@ -60,6 +62,7 @@ _SMALL = 512
 _EXTRA_IF_SMALL, _EXTRA_IF_STATISTIC, _EXTRA_IF_PRECISE = 2, 8, 24
 _STEADY_GROWTH, _STEADY_ROUNDS = 1.3, 2
 """Sizes are foreseen once no piece's has outgrown its range by that much, for so many rounds."""
+_FEW_COEFFICIENTS = 10_000
 _COHERENCE_MEMORY = 0.6
 _OF_THE_ERROR = 0.01
 """About the share of an error's energy that a message takes back, and so a size must count."""
@@ -194,6 +197,8 @@ class Aggregator:
     coherence: Any = 1.0
     """For each piece, the energy of the sum over what it would be if all changes were alike."""
     steady_rounds: int = 0
+    delicate: Sequence[str] = ()
+    """The arrays of someone else's app that noise could ruin, and that are summed precisely."""
 
     def mean(
         self,
@@ -269,6 +274,7 @@ class Aggregator:
         """Return how each piece should be coded, from the rate that Thrift would give it."""
         up, spec, rates = link.format.uplink, link.format.spec, {}
         if up.has_rates:
+            self.delicate = sorted({*self.delicate, *_delicate(model)}) if up.guards else ()
             changes = defaultdict[str, float](float)
             squares = self.coherence * (self.sizes[1:] / (self.sizes[0] or 1)) ** 2
             for piece, square in zip(pieces, squares.tolist(), strict=True):
@@ -276,7 +282,7 @@ class Aggregator:
             demands = {
                 n: Demand(spec.shapes[n], math.prod(spec.shapes[n]), changes[n], energy(model[n]))
                 for n in up.names
-                if not (up.guards and _may_be_variance(model[n]))
+                if not (up.guards and (n in self.delicate or _is_unknown(model[n])))
             }
             usual = share_out(_USUAL_RATE * up.bits, demands, "uplink")
             # Without Thrift on the downlink there is no echo, and so no telling what noise does.
@@ -354,6 +360,21 @@ class Aggregator:
         # This code's noise goes with the energy of the mean, and averages out only as that does.
         replies = float(alike.sum() / (alike @ self.coherence)) if alike.any() else 1.0
         return dict(link.receive_mean(tickets, copy, change, moving, min(replies, len(tickets))))
+
+
+def _delicate(model: Mapping[str, np.ndarray]) -> Iterator[str]:
+    """Yield what may be variances or covariances, and small arrays of values in unlike units."""
+    arrays = dict(model)
+    scales = find_scales(arrays, arrays)
+    for name, values in arrays.items():
+        is_uneven = f"scales/{name}" in scales and values.size <= _FEW_COEFFICIENTS
+        if is_uneven or _may_be_variance(values) or is_symmetric(values):
+            yield name
+
+
+def _is_unknown(values: np.ndarray) -> bool:
+    """An array of zeros does not yet show whether it is delicate."""
+    return values.size <= _FEW_COEFFICIENTS and not values.any()
 
 
 def _may_be_variance(values: np.ndarray) -> bool:

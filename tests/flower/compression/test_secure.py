@@ -114,6 +114,19 @@ def test_a_convex_problem_converges_though_a_node_restarts():
     assert walk.missed() < 3 * 0.7**12
 
 
+def test_a_covariance_and_coefficients_in_unlike_units_stay_precise():
+    root, units = gaussian((30, 30)), np.geomspace(1e-2, 1, 30, dtype="f4")[:, None]
+    goal = {"covariance": root @ root.T, "coefficients": units * (2 + abs(gaussian((30, 30), 1)))}
+    goal["coefficients"][:, 0] *= -1
+    first = {"covariance": np.eye(30, dtype="f4"), "coefficients": np.zeros((30, 30), "f4")}
+    walk = Walk(first, goal).run(1, secure=True)
+    for name, values in first.items():
+        np.testing.assert_allclose(walk.end[name], 0.7 * values + 0.3 * goal[name], atol=1e-3)
+    walk = Walk(first, goal).run(4, secure=True)
+    assert np.linalg.eigvalsh(walk.end["covariance"]).min() > 0
+    np.testing.assert_allclose(walk.end["coefficients"][0], 0.76 * goal["coefficients"][0], 0.5)
+
+
 @pytest.mark.slow
 def test_a_network_learns_under_a_servers_optimizer_as_it_does_without():
     first, make = digits.first_model(0), digits.STRATEGIES["FedAdam"]
