@@ -12,7 +12,7 @@ from fl_lightning.data.batches import Batches
 from fl_lightning.data.items import Batch, predict
 from fl_lightning.models.optimizer import AdamW, Sgd
 from fl_lightning.models.tensors import trained_names
-from fl_lightning.privacy.dp_sgd import PrivateBatches, example_losses
+from fl_lightning.privacy.dp_sgd import PrivateBatches
 from fl_lightning.settings.train import TrainSettings
 from fl_lightning.tasks.base import Task
 
@@ -61,16 +61,6 @@ class Clipping(StepHook):
         nn.utils.clip_grad_norm_(parameters.values(), self._norm)
 
 
-class PrivateGradients(StepHook):
-    """DP-SGD's clipping and noise. It comes first, so that no other hook sees a true gradient."""
-
-    def __init__(self, batches: PrivateBatches) -> None:
-        self._batches = batches
-
-    def before_step(self, parameters: Parameters) -> None:
-        self._batches.privatise(parameters)
-
-
 def hooks_for(settings: TrainSettings, model: nn.Module) -> list[StepHook]:
     """Return the hooks that `[train]` asks for, whatever the method."""
     hooks: list[StepHook] = []
@@ -116,12 +106,30 @@ class Learner(LightningModule):
         scores, targets = predict(self.model, batch, self.task)
         return {"loss": self.task.loss(scores, targets), "size": self.task.scored_examples(targets)}
 
+    def take_gradients(self, batch: Batch) -> tuple[Tensor | float, Tensor | int]:
+        """Return the examples' summed loss and their number."""
+        with self.driver.autocast():
+            loss, size = self.training_step(batch).values()
+        self.driver.backward(loss)
+        return loss.detach() * size, size
+
 
 class PrivateLearner(Learner):
-    """Sums its examples' own losses. None counts in the round's loss, which would tell of them."""
+    """DP-SGD. Its gradients are clipped and noisy before any hook sees them."""
 
-    def training_step(self, batch: Batch) -> dict[str, Any]:
-        return {"loss": example_losses(self.model, batch, self.task).sum(), "size": 0}
+    def __init__(self, model: nn.Module, task: Task, driver: Fabric, steps: PrivateBatches) -> None:
+        super().__init__(model, task, driver)
+        self._steps, self._trained = steps, trainable(model)
+
+    def take_gradients(self, batch: Iterable[Batch]) -> tuple[float, int]:
+        """No example counts in the round's loss, which would tell of it."""
+        for part in batch:
+            with self.driver.autocast():
+                losses = self.task.example_losses(*predict(self.model, part, self.task))
+            self.driver.backward(losses.sum())
+            self._steps.clip(self._trained, len(losses))
+        self._steps.privatise(self._trained)
+        return 0.0, 0
 
 
 @torch.enable_grad()
@@ -137,12 +145,10 @@ def train(
     total: Tensor | float = 0.0
     count: Tensor | int = 0
     for batch, lr in zip(batches, rates, strict=True):
-        with learner.driver.autocast():
-            loss, size = learner.training_step(batch).values()
-        learner.driver.backward(loss)
+        loss, size = learner.take_gradients(batch)
         before_step(hooks, parameters)
         optimizer.step(lr)
         after_step(hooks, parameters)
-        total = total + loss.detach() * size  # on the device, which is not waited for
+        total = total + loss  # on the device, which is not waited for
         count = count + size
     return total, int(count)

@@ -1,7 +1,7 @@
 """Clients that train the whole model for a round."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -18,13 +18,13 @@ from fl_lightning.models.optimizer import build_optimizer
 from fl_lightning.models.personal import LOCAL, shared_and_local
 from fl_lightning.models.snapshot import Changes, Snapshot
 from fl_lightning.models.tensors import assign, checksums, copy_of, frozen_parameters
-from fl_lightning.privacy.dp_sgd import PrivateBatches, example_gradients
+from fl_lightning.privacy.dp_sgd import PrivateBatches, example_gradients, takes_single_examples
 from fl_lightning.settings.config import Config
 from fl_lightning.tasks.base import build_task
 
 from .base import Client, S, require_finite
 from .own_steps import StepWatch, stretch_of
-from .training import Learner, PrivateGradients, PrivateLearner, StepHook, hooks_for, train
+from .training import Learner, PrivateLearner, StepHook, hooks_for, train
 
 OPTIMIZER = "optimizer"
 """The slot of a client's store that has the state of our SGD or AdamW."""
@@ -60,8 +60,8 @@ class LocalTraining:
         hooks = [*hooks_for(settings, self.model), *hooks]
         batches = Batches(shard, round_, examples_an_epoch(examples.inputs, settings.batch_size))
         if self.config.privacy.has_budget:
-            batches = PrivateBatches(shard, round_)
-            hooks = [PrivateGradients(batches), *hooks]
+            singly = takes_single_examples(self.model, self.config, examples)
+            batches = PrivateBatches(shard, round_, singly=singly)
         fit = self._fit_by_trainer if lightning_package(self.model) else self._fit
         self.model.zero_grad()
         with shard.draw("dropout", round_).as_every_default(self.device):
@@ -94,11 +94,13 @@ class LocalTraining:
         settings = self.config.train
         is_kept = settings.optimizer_copies(self.config.data.clients) > 0
         in_training(self.model)
-        is_private = self.config.privacy.has_budget
-        gradients = example_gradients(self.model) if is_private else nullcontext()
-        with self._clients_own_state(), gradients:
-            kind = PrivateLearner if is_private else Learner
-            learner = kind(self.model, build_task(shard.task), self._fabric)
+        parts = self.model, build_task(shard.task), self._fabric
+        with self._clients_own_state(), ExitStack() as stack:
+            if isinstance(batches, PrivateBatches):
+                stack.enter_context(example_gradients(self.model, singly=batches.singly))
+                learner: Learner = PrivateLearner(*parts, batches)
+            else:
+                learner = Learner(*parts)
             optimizer = build_optimizer(self.model.parameters(), settings)
             if is_kept and (kept := self.memory.pop(OPTIMIZER)):
                 optimizer.load(kept)

@@ -87,7 +87,9 @@ class SiteData:
             return read_own(config, self._site, keeps_labels=keeps_labels, with_tests=True)
         if config.data.is_table:
             return from_files(config, holds_out=False, with_tests=True)
-        return read_dataset(config.data, "optional", config.task.name)
+        return read_dataset(
+            config.data, "optional", config.task.name, scaled_by=config.privacy.scaled_by
+        )
 
     def _outline(self) -> Tree:
         data, task = self._dataset, self._own_task()
@@ -168,7 +170,7 @@ class SiteData:
         if self._is_published:
             return {}
         data = self._dataset
-        train = self._splits(plan)["test" if self._config.privacy.has_budget else "train"]
+        train = self._splits(plan)[self._config.privacy.scaled_by]
         found: Tree = {"columns": {}}
         for name, kind in plan["columns"].items():
             values = self._columns[match_name(name, self._columns) or name]

@@ -108,7 +108,8 @@ def load_federation(
         dataset = from_files(config)
     else:
         fills_alpha = stored.fills_alpha if stored else True
-        dataset = read_dataset(settings, spare, config.task.name, fills_alpha=fills_alpha)
+        task, split = config.task.name, config.privacy.scaled_by
+        dataset = read_dataset(settings, spare, task, fills_alpha=fills_alpha, scaled_by=split)
     return divide(config, dataset, stored, earlier)
 
 
@@ -139,8 +140,7 @@ def divide(
         raise InputError(f"data.name = {settings.name}: there are too few examples to test on")
     shares = _partition(config, dataset, rows)
     train = dataset.train[rows[np.concatenate(shares)]]
-    # Under DP-SGD, nothing but the noisy steps may depend on a training example.
-    sample = held_out["test"] if config.privacy.has_budget else train
+    sample = held_out.get(config.privacy.scaled_by, train)
     task, encode = _fitted(dataset, sample, stored)
     if earlier and (dataset.fit or not dataset.task):  # a user's Dataset is taken as it is
         task = _continued(task, earlier)

@@ -24,14 +24,16 @@ TRAIN_NAMES = ("train", "training")
 _NEED_A_PLUGIN = (".dcm", ".heic", ".heif", ".jxl", ".svg")
 """Images that Pillow does not know. They are refused, and not passed over."""
 _SAMPLE = 200
-"""How many training images decide the window of 16-bit pixels."""
+"""How many images decide the window of 16-bit pixels."""
 
 
 def subfolders(root: Path) -> dict[str, Path]:
     return {path.name.lower(): path for path in sorted(root.iterdir()) if path.is_dir()}
 
 
-def read_folder(settings: DataSettings, spare: str | None, *, fills_alpha: bool = True) -> Dataset:
+def read_folder(
+    settings: DataSettings, spare: str | None, *, fills_alpha: bool = True, scaled_by: str = "train"
+) -> Dataset:
     """Unless it `fills_alpha`, a transparent pixel keeps the colour that is stored for it."""
     folders = subfolders(settings.root)
     alone = spare == "test" or (spare == "train" and folders.keys().isdisjoint(TRAIN_NAMES))
@@ -59,7 +61,8 @@ def read_folder(settings: DataSettings, spare: str | None, *, fills_alpha: bool 
     paths = [path for own in files.values() for path in own]
     sizes, greys, depths, alphas = zip(*map(_header, paths), strict=True)
     # Beside images of 8 bits, which are never stretched, the others keep their full range.
-    sample = [*train][:: len(train) // _SAMPLE + 1] if all(depths) else []
+    typical = files.get(scaled_by, train)
+    sample = [*typical][:: len(typical) // _SAMPLE + 1] if all(depths) else []
     pixels = (np.asarray(_decoded(path)).ravel() for path in sample)
     thinned = np.concatenate([np.empty(0), *(x[:: len(x) // 2**16 + 1] for x in pixels)])
     window = choose_window(thinned, settings.window or (() if sample else FULL_WINDOW))

@@ -25,12 +25,14 @@ Arrays = Mapping[str, np.ndarray]
 """One for each split: train, test and perhaps validation."""
 
 
-def from_arrays(pixels: Arrays, labels: Arrays, task: str, window: Sequence[int]) -> Dataset:
+def from_arrays(
+    pixels: Arrays, labels: Arrays, task: str, window: Sequence[int], scaled_by: str = "train"
+) -> Dataset:
     """Accept any common layout of images and any common form of labels."""
     images = {split: _channels_last(x, f"x_{split}") for split, x in pixels.items()}
-    train, span = images["train"], FULL_WINDOW
-    if train.dtype in (np.uint16, np.int16) and (window or train.max() > 255 or train.min() < 0):
-        span = choose_window(train.flat[:: train.size // 2**22 + 1], window)
+    sample, span = images[scaled_by], FULL_WINDOW
+    if sample.dtype in (np.uint16, np.int16) and (window or sample.max() > 255 or sample.min() < 0):
+        span = choose_window(sample.flat[:: sample.size // 2**22 + 1], window)
         images = {s: np.stack([to_8_bits(image, span) for image in x]) for s, x in images.items()}
     images = _as_uint8(images)
     if spec := _other_task(labels, task):
@@ -78,7 +80,7 @@ def assemble(
 
 
 def choose_window(sample: np.ndarray, given: Sequence[int]) -> tuple[int, int]:
-    """Return the 16-bit values that become 0 and 256: those given, or else by training pixels."""
+    """Return the 16-bit values that become 0 and 256: those given, or else by the sample."""
     if given:
         return given[0], given[1]
     low, high = map(int, np.percentile(sample, [_OUTLIERS, 100 - _OUTLIERS], method="nearest"))

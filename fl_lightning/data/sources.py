@@ -28,19 +28,21 @@ def read_dataset(
     task: str = "auto",
     *,
     fills_alpha: bool = True,
+    scaled_by: str = "train",
 ) -> Dataset:
     """The `spare` split, "train" or "test", may be missing from an `npz` file or a `folder`.
 
-    A spare test split is not read. With "optional" it is, if it is there.
+    A spare test split is not read. With "optional" it is, if it is there. The split `scaled_by`
+    decides the window of 16-bit pixels.
     """
     try:
         match settings.name:
             case "digits":
                 dataset = _digits()
             case "npz":
-                dataset = _npz(settings, spare, task)
+                dataset = _npz(settings, spare, task, scaled_by)
             case "folder":
-                dataset = read_folder(settings, spare, fills_alpha=fills_alpha)
+                dataset = read_folder(settings, spare, fills_alpha=fills_alpha, scaled_by=scaled_by)
             case _:
                 dataset = read_published(settings.name, settings.root)
         if (name := dataset.labelling.get("name", "classification")) != task != "auto":
@@ -82,7 +84,7 @@ def _digits_table() -> tuple[np.ndarray, np.ndarray]:
     return digits.data, digits.target
 
 
-def _npz(settings: DataSettings, spare: str | None, task: str) -> Dataset:
+def _npz(settings: DataSettings, spare: str | None, task: str, scaled_by: str) -> Dataset:
     path = settings.root
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
@@ -109,7 +111,8 @@ def _npz(settings: DataSettings, spare: str | None, task: str) -> Dataset:
     notes |= {
         key: f"{len(x[s]):,} examples: {s}" for s, name in chosen.items() for key in keys[name]
     }
-    return replace(from_arrays(x, y, task, settings.window), train_is_test=alone, file_notes=notes)
+    dataset = from_arrays(x, y, task, settings.window, scaled_by)
+    return replace(dataset, train_is_test=alone, file_notes=notes)
 
 
 def _array_names(split: str, names: list[str]) -> list[str]:

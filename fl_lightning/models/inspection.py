@@ -23,7 +23,7 @@ from fl_lightning.models.scoring import plan_scoring
 from fl_lightning.models.snapshot import Snapshot
 from fl_lightning.models.tensors import frozen_parameters, tensors_of, trained_names
 from fl_lightning.plugins.loading import describe, error_context
-from fl_lightning.privacy.dp_sgd import require_private
+from fl_lightning.privacy.dp_sgd import require_private, takes_single_examples
 from fl_lightning.seeding import Draw
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.no_effect import own_optimizer_rule, warn_of_no_effect
@@ -123,8 +123,9 @@ def _check_privacy(config: Config, federation: Federation) -> None:
     normalise, draw = Normalise(task, CPU, row_major=True), Draw(0, "probe")
     rows = np.array([[0, 0, -1], [0, -1, -1]]) % len(train)
     batches = [as_batch(train[each], normalise, draw) for each in rows]
+    singly = takes_single_examples(model, config, train)
     try:
-        require_private(in_training(model), build_task(task), *batches)
+        require_private(in_training(model), build_task(task), *batches, singly=singly)
     except InputError:
         raise
     except Exception as error:

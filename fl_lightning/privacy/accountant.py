@@ -4,6 +4,7 @@ import importlib
 import logging
 import math
 import warnings
+from bisect import bisect_left
 from collections import Counter
 from functools import cache, lru_cache
 from types import ModuleType
@@ -54,30 +55,34 @@ class Budget(NamedTuple):
 
     def spent(self, turns: int) -> float:
         """Return the ε after so many rounds of training."""
-        if not turns:
-            return 0.0
-        accountant = opacus().accountants.RDPAccountant()
-        accountant.history = [(self.noise_multiplier, self.rate, turns * self.steps)]
-        with warnings.catch_warnings(action="ignore"):  # that other orders might give a lower ε
-            return float(accountant.get_epsilon(self.delta, alphas=_orders()))
+        return _epsilon(self, self.noise_multiplier, turns) if turns else 0.0
 
 
-def _orders() -> list[float]:
-    return [*opacus().accountants.RDPAccountant.DEFAULT_ALPHAS, *_HIGH_ORDERS]
+def _epsilon(budget: Budget, noise_multiplier: float, turns: int) -> float:
+    """Each Rényi order gives a true ε. They fall and then rise, so few need to be tried."""
+    accountant = opacus().accountants.RDPAccountant()
+    accountant.history = [(noise_multiplier, budget.rate, turns * budget.steps)]
+    orders = [*accountant.DEFAULT_ALPHAS, *_HIGH_ORDERS]
+
+    def at(place: int) -> float:
+        return float(accountant.get_epsilon(budget.delta, alphas=[orders[place]]))
+
+    with warnings.catch_warnings(action="ignore"):  # that other orders might give a lower ε
+        return at(bisect_left(range(len(orders) - 1), True, key=lambda k: at(k) <= at(k + 1)))
 
 
 @cache
 def _noise_multiplier(budget: Budget) -> float:
-    with warnings.catch_warnings(action="ignore"):
-        found = opacus().accountants.utils.get_noise_multiplier(
-            target_epsilon=budget.epsilon,
-            target_delta=budget.delta,
-            sample_rate=budget.rate,
-            steps=budget.turns * budget.steps,
-            epsilon_tolerance=min(0.01, budget.epsilon / 100),
-            alphas=_orders(),
-        )
-    return float(found)
+    """Bisect as Opacus does, which would take over a second for each size of client."""
+    low, high, tolerance = 0.0, 20.0, min(0.01, budget.epsilon / 100)
+    while (spent := _epsilon(budget, high, budget.turns)) > budget.epsilon:
+        high *= 2
+    while budget.epsilon - spent > tolerance:
+        if (tried := _epsilon(budget, middle := (low + high) / 2, budget.turns)) < budget.epsilon:
+            high, spent = middle, tried
+        else:
+            low = middle
+    return high
 
 
 @lru_cache(maxsize=1)

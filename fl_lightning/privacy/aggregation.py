@@ -37,9 +37,11 @@ from fl_lightning.privacy.code import (
     SummableCode,
     extra_bits_for,
     headroom,
+    largest_size,
     pieces_in,
     read_numbers,
     read_sizes,
+    rounded_up,
     write_numbers,
     write_sizes,
 )
@@ -120,7 +122,7 @@ def contribute(
     turn = {
         "cohort": cohort,
         "weight": weight,
-        "sizes": weight * np.array([1.0, *sizes]),
+        "sizes": rounded_up(weight * np.array([1.0, *sizes])),
         "numbers": weight * np.concatenate([[1.0], numbers, *counted]),
     }
     store.put(_TURN, turn)
@@ -159,10 +161,11 @@ def _vector(request: Payload, store: Store) -> Vector:
     if (turn := store.pop(_TURN)) is None:
         raise WireError("this client has nothing left to add")
     place, size = _COHORT.unpack(turn["cohort"])
-    words = [write_sizes(turn.pop("sizes"), size)] if "sizes" in turn else []
-    if "plan" not in request and words:
+    sizes = turn.pop("sizes", None)
+    if "plan" not in request and sizes is not None:
         store.put(_TURN, turn)
-        return {64: words[0]}
+        return {64: write_numbers(sizes, size)}
+    words = [] if sizes is None else [write_sizes(sizes, size)]
     change, error = store.pop(_CHANGE), store.pop(_ERROR) or {}
     pieces = pieces_in({name: values.shape for name, values in change.items()})
     code = SummableCode.from_bytes(pieces, part(request, "plan"))
@@ -197,6 +200,8 @@ class Aggregator:
     coherence: Any = 1.0
     """For each piece, the energy of the sum over what it would be if all changes were alike."""
     steady_rounds: int = 0
+    clients: Sequence[int] = ()
+    """Those of the last sum. Its sizes say little of others', who may be far larger or smaller."""
     delicate: Sequence[str] = ()
     """The arrays of someone else's app that noise could ruin, and that are summed precisely."""
 
@@ -233,10 +238,13 @@ class Aggregator:
         spec = link.format.spec if link else ModelSpec({}, {})
         pieces, foreseen = pieces_in(_float_shapes(spec)), self.sizes
         summing, unmeasured = MaskedSum(exchange, size, openings), 1 + len(pieces)
-        if foreseen is None or (pieces and self.steady_rounds < _STEADY_ROUNDS):
-            total, places = summing.total({64: unmeasured})
-            self.sizes, unmeasured = read_sizes(total[64]) / len(places), 0
+        if foreseen is None or (pieces and not self._foresees(tickets, summing.members, size)):
+            total, places = summing.total({64: 2 * unmeasured})
+            self.sizes, unmeasured = read_numbers(total[64]) / len(places), 0
             summing = MaskedSum(exchange, size, summing.last_replies)
+        if foreseen is not None and self.sizes[0] > foreseen[0] > 0:
+            # A large client has come in, whose change may be most of the sum.
+            self.coherence = np.minimum(1, self.coherence * (self.sizes[0] / foreseen[0]) ** 2)
 
         wishes, key, clients = np.zeros(0, ROW), 0, len(summing.members)
         if link:
@@ -263,9 +271,18 @@ class Aggregator:
         if link:
             change = self._decoded(code, total, places, pieces, spec, weight)
             counted = [tickets[place] for place in places]
+            self.clients = [ticket.client for ticket in counted]
             arrays = self._received(link, counted, change, means[numbers:], pieces, moving)
         code_bytes = sum(width * count for width, count in code.lengths.items()) / 8
         return Mean(places, weight, means[:numbers], arrays, code_bytes)
+
+    def _foresees(self, tickets: Mapping[int, Ticket], places: Sequence[int], size: int) -> bool:
+        """Return whether the last sum's sizes will do, so that the new ones can go with it."""
+        return (
+            self.steady_rounds >= _STEADY_ROUNDS
+            and {*self.clients} == {tickets[place].client for place in places}
+            and self.sizes.max() * size < largest_size(size)
+        )
 
     @coding()
     def _wishes(

@@ -167,9 +167,18 @@ class SummableCode:
 # Numbers that are summed without loss, as words of 64 bits.
 
 
+def rounded_up(sizes: np.ndarray) -> np.ndarray:
+    """Return sizes that a word holds exactly, and of which only zero is zero."""
+    return np.asarray(np.ceil(sizes * _FRACTION) / _FRACTION)
+
+
+def largest_size(clients: int) -> float:
+    return 2.0**63 / _FRACTION / clients
+
+
 def write_sizes(sizes: np.ndarray, clients: int) -> np.ndarray:
-    """Return a word for each size. It is rounded up, so that only zero is zero."""
-    return np.asarray(np.ceil(np.minimum(sizes * _FRACTION, 2.0**63 / clients)), np.uint64)
+    """Return a word for each size, which is half of what `write_numbers` takes."""
+    return np.asarray(np.minimum(sizes, largest_size(clients)) * _FRACTION, np.uint64)
 
 
 def read_sizes(words: np.ndarray) -> np.ndarray:

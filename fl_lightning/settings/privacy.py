@@ -28,6 +28,11 @@ class PrivacySettings(Section):
         return self.epsilon != "off"
 
     @property
+    def scaled_by(self) -> str:
+        """The split that decides all scaling. Only noisy steps may depend on a private example."""
+        return "test" if self.has_budget else "train"
+
+    @property
     def summary(self) -> str:
         """What is turned on, in words."""
         budget = f"DP-SGD at ε = {self.epsilon} and δ = {self.delta:g}" if self.has_budget else ""

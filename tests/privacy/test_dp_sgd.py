@@ -8,11 +8,15 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
+from PIL import Image
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 
 import fl_lightning
 from fl_lightning import InputError
+from fl_lightning.data.federation import load_federation
 from fl_lightning.flower.deployment.run_config import read_job
 from fl_lightning.models.build import build_model
 from fl_lightning.privacy.accountant import Budget, opacus
@@ -55,7 +59,7 @@ def test_a_round_is_what_opacus_makes_of_the_same_batches_and_noise():
         expected_batch_size=25,
     )
     wrapped = opacus().GradSampleModule(model)
-    for inputs, labels in batches:
+    for ((inputs, labels),) in batches:
         optimizer.zero_grad()
         cross_entropy(wrapped(inputs.requires_grad_()), labels).backward()
         optimizer.pre_step()
@@ -73,9 +77,8 @@ def test_batches_are_poisson_and_an_empty_one_still_gets_its_noise():
     batches = PrivateBatches(node.shard, 1)
     assert np.mean(batches.sizes) == pytest.approx(1, abs=0.1)
     assert np.mean(np.equal(batches.sizes, 0)) == pytest.approx(math.exp(-1), abs=0.05)
-    assert batches[batches.sizes.index(0)] is None
+    assert not list(list(batches)[batches.sizes.index(0)])
     weight = torch.zeros(100_000)
-    weight.grad_sample = None
     batches.privatise({"weight": weight})
     sigma = Budget.of(node.shard.config, 0, 100).noise_multiplier
     assert float(weight.grad.std()) == pytest.approx(sigma, rel=0.02)
@@ -145,6 +148,20 @@ def test_no_training_row_shapes_the_inputs():
     assert tasks[0]["columns"][0]["mean"] == 30 + 1.5 * 14.5
 
 
+@pytest.mark.parametrize("name", ["npz", "folder"])
+def test_no_training_image_sets_the_window_of_16_bit_pixels(name):
+    x = {"train": np.full((4, 2, 2), 9000, "u2"), "test": np.full((4, 2, 2), 300, "u2")}
+    x["test"][0] = 500
+    arrays = {f"x_{s}": x[s] for s in x} | {f"y_{s}": np.arange(4) % 2 for s in x}
+    np.savez("scans.npz", **arrays)
+    for split, k in ((split, k) for split in x for k in range(4)):
+        Path(f"scans/{split}/{k % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(x[split][k]).save(f"scans/{split}/{k % 2}/{k}.png")
+    job = {"data.name": name, "data.root": "scans.npz" if name == "npz" else "scans"}
+    job |= {"data.train_size": "all", "data.test_size": "all"}
+    assert load_federation(small_config(PRIVATE | job)).task.window == (300, 501)
+
+
 @pytest.mark.slow
 def test_the_report_gives_epsilon_and_the_folder_no_counts_of_classes(cli):
     small_run(PRIVATE, "run")
@@ -178,6 +195,17 @@ class Counting(nn.Module):
         return x
 
 
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(8), requires_grad=False)
+
+    def forward(self, x):
+        if self.training:
+            self.mean.data.lerp_(x.detach().mean(0), 0.1)
+        return x
+
+
 class Halves(nn.Module):
     def __init__(self):
         super().__init__()
@@ -208,6 +236,8 @@ def run_own(model):
         (Network(Centred()), "first.weight cannot be told apart"),
         (nn.Sequential(Centred(), Network(nn.ReLU())), "first.weight cannot be told apart"),
         (Network(Counting()), "between.total changes with the examples"),
+        (Network(Averaging()), "between.mean changes with the examples"),
+        (Network(nn.Sequential(Centred(), nn.PReLU())), "first.weight cannot be told apart"),
         (Network(Halves()), "half_layer.weight are not one row for each example"),
         (Module(nn.ReLU()), "has a training_step"),
     ],
@@ -215,6 +245,54 @@ def run_own(model):
 def test_a_layer_that_cannot_be_made_private_is_refused_by_name(model, message):
     with pytest.raises(InputError, match=message):
         run_own(model)
+
+
+class Reader(nn.Module):
+    """Opacus has no rule for its LSTM, nor for positions that all examples share."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(5, 2, padding_idx=0), nn.Embedding(9, 2)
+        self.lstm = nn.LSTM(2, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(self.words(x) + self.places(torch.arange(x.shape[1])))[0][:, -1]
+
+
+class Pooling(nn.Module):
+    """Padding changes its mean, so that a long example would bear on its whole batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(1, 2)
+
+    def forward(self, x):
+        return self.head(x.float().mean(1, keepdim=True))
+
+
+class Sequences(list):
+    @staticmethod
+    def collate_fn(items):
+        inputs, labels = zip(*items, strict=True)
+        return pad_sequence(list(inputs), batch_first=True), torch.tensor(labels)
+
+
+@pytest.mark.parametrize("kind", [Reader, Pooling])
+def test_a_step_is_the_sum_of_each_examples_own_clipped_gradient(kind, monkeypatch):
+    monkeypatch.setattr(Budget, "noise_multiplier", 0)
+    lengths, dataset = ((5, 5, 5, 5), list) if kind is Reader else ((1, 9, 2, 4), Sequences)
+    data = dataset(((torch.arange(n) + k + 1) % 5, k % 2) for k, n in enumerate(lengths))
+    job = {"method.name": "fedavg", "privacy.epsilon": 3, "privacy.clip_norm": 0.05}
+    job |= {"engine.name": "local", "data.clients": 1, "train.rounds": 1, "train.lr": 1}
+    result = fl_lightning.run("digits", job, model=(model := kind()), data=(data, data))
+    wanted = {name: each.detach().clone() for name, each in model.named_parameters()}
+    for inputs, label in data:
+        model.zero_grad()
+        cross_entropy(model(inputs[None]), torch.tensor([label])).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        for name, each in model.named_parameters():
+            wanted[name] -= each.grad / len(data)
+    torch.testing.assert_close(load_file(result.folder / "model.safetensors"), wanted)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.client import ClientApp as LegacyApp
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
@@ -112,6 +112,35 @@ def test_a_convex_problem_converges_though_a_node_restarts():
 
     walk = Walk.of(w=(100, 100), b=100).run(12, Restarting, secure=True)
     assert walk.missed() < 3 * 0.7**12
+
+
+def walk_with(weights, first, goal, rounds):
+    """Each node moves 30% of the way. `weights` gives its count in a round, or 0 if it is away."""
+    app = ClientApp(mods=[CompressionMod(secure=True)])
+
+    @app.train()
+    def train(message, context):
+        if not (count := weights(context.node_id, message.content["config"]["server-round"])):
+            return Message(Error(1, "away"), reply_to=message)
+        moved = 0.7 * arrays_of(message.content["arrays"])["w"] + 0.3 * goal
+        return reply_with({"w": moved}, message, **{"num-examples": count})
+
+    strategy = CompressedStrategy(flower.FedAvg(fraction_evaluate=0), secure=True)
+    end = arrays_of(strategy.start(InProcess(app, 5), record_of({"w": first}), rounds).arrays)
+    return np.linalg.norm(end["w"] - goal) / np.linalg.norm(first - goal)
+
+
+def test_large_values_with_large_counts_are_summed():
+    first, goal = 5e4 * gaussian((20, 20)), 5e4 * gaussian((20, 20), 1)
+    assert walk_with(lambda *_: 10**6, first, goal, 6) == pytest.approx(0.7**6, rel=0.15)
+
+
+def test_a_large_node_that_comes_after_steady_rounds_counts_in_full():
+    def weights(node, round_):
+        return 1 if node > 10 else 1000 * (round_ == 5)
+
+    missed = walk_with(weights, gaussian((20, 20)), gaussian((20, 20), 1), 5)
+    assert missed == pytest.approx(0.7**5, rel=0.15)
 
 
 def test_a_covariance_and_coefficients_in_unlike_units_stay_precise():
