@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import runpy
@@ -22,6 +23,12 @@ runpy.run_path(str(_quick_start / "sitecustomize.py"))
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup():
+    """Keep the libraries' objects from the collector, which takes a second to go through them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 NAME = "simulated GPU"
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -29,6 +29,12 @@ _LAUNCH_NOTHING = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"),
     *("_unsafe_view", "set_", "_local_scalar_dense"),
 }
+
+
+def _tensors(value):
+    if isinstance(value, (list, tuple)):
+        return [tensor for each in value for tensor in _tensors(each)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _storage(tensor):
@@ -74,7 +80,7 @@ class SimulatedGpu:
         self.backward_is_on_gpu = False
 
     def mark(self, result, is_on_gpu=True):
-        for storage in (_storage(t) for t in tree_leaves(result) if isinstance(t, Tensor)):
+        for storage in map(_storage, _tensors(result)):
             if is_on_gpu and not getattr(storage, "is_on_gpu", False):
                 if self.allocated + storage.nbytes() > self.memory:
                     raise torch.OutOfMemoryError("CUDA out of memory")
@@ -195,7 +201,7 @@ class _KernelRules(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         gpu, name = self.gpu, function.overloadpacket.__name__
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = _tensors([*args, *(kwargs or {}).values()])
         places = [_is_on_gpu(tensor) for tensor in tensors]
         result = function(*args, **kwargs or {})
         # Autograd's own factories take their device from C++, where there is no mark.
