@@ -47,6 +47,7 @@ log = logging.getLogger("flwr")
 
 _PARTS = (*aggregation.PARTS, "weight", "form")
 _STORE, _SECRETS = f"{OURS} sum", "secrets"
+_SUM_ROUNDING = 1e-8
 _NEED_SINGLE_REPLIES = {
     *("Bulyan", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "QFedAvg"),
     *("FaultTolerantFedAvg", "FedXgbBagging", "FedXgbCyclic", "FedXgbNnAvg"),
@@ -273,10 +274,15 @@ class SecureChannel(Channel):
             total = int(mean.weight) if mean.weight.is_integer() else mean.weight
             value = total if name == self._weight_key else values.reshape(shape).tolist()
             records.setdefault(record, MetricRecord())[name] = value
-        restored = {
-            name: array_of(arrays[name], array.dtype)
-            if is_float(array)
-            else Array(np.asarray(np.rint(arrays[name]), array.dtype))
-            for name, array in sent.items()
-        }
+        restored = {name: _restored(arrays[name], array) for name, array in sent.items()}
         return RecordDict({key: ArrayRecord(restored), **records})
+
+
+def _restored(mean: np.ndarray, sent: Array) -> Array:
+    """A mean that the array's type cannot hold is float64, as Flower's own mean of integers is."""
+    if is_float(sent):
+        return array_of(mean, sent.dtype)
+    with np.errstate(invalid="ignore"):
+        whole = np.asarray(np.rint(mean), sent.dtype)
+    is_whole = np.allclose(whole, mean, rtol=0, atol=_SUM_ROUNDING)
+    return Array(whole if is_whole else np.asarray(mean, np.float64))

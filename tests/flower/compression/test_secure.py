@@ -82,6 +82,34 @@ def test_the_strategy_gets_the_weighted_means_and_the_server_nothing_else(first)
     assert strategy.traffic.uplink_bytes == sum(sizes)
 
 
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        (lambda k: 2, np.array([3], "i1")),
+        (lambda k: k - 10 + (k == 12), np.array([1 + 4 / 3])),
+        (lambda k: 0.25, np.array([1.25])),
+        (lambda k: 300, np.array([301.0])),
+        (lambda k: np.nan, np.array([np.nan])),
+    ],
+    ids=["whole", "unlike", "floats", "too large", "nan"],
+)
+def test_the_mean_of_an_array_of_integers_is_not_rounded(step, expected):
+    class Keeping(flower.FedAvg):
+        def aggregate_train(self, server_round, replies):
+            return next(iter(replies)).content["arrays"], None
+
+    app = ClientApp(mods=[CompressionMod(secure=True)])
+
+    @app.train()
+    def train(message, context):
+        counts = arrays_of(message.content["arrays"])["counts"].astype(int)
+        return reply_with({"counts": counts + step(context.node_id)}, message)
+
+    strategy = CompressedStrategy(Keeping(fraction_evaluate=0), secure=True)
+    result = strategy.start(InProcess(app, 3), record_of({"counts": np.ones(1, "i1")}), 1)
+    np.testing.assert_allclose(arrays_of(result.arrays)["counts"], expected, strict=True)
+
+
 @pytest.mark.parametrize("reply", range(1, 9))
 def test_nodes_may_be_lost_at_any_message(reply):
     """The replies are to a probe, to the model, and three each to the two sums."""
