@@ -50,6 +50,14 @@ def inspect_model(config: Config, federation: Federation, *, is_new: bool = True
         )
     if check_model(config, federation, is_new=is_new).has_own_optimizer:
         warn_of_no_effect([config], [own_optimizer_rule({config.model.name})])
+    if config.privacy.has_budget and config.privacy.delta * (most := max(federation.sizes)) >= 1:
+        log.warning(
+            "privacy.delta = %g allows whole examples to leak from a client that has %d; give one "
+            "well below %.1g",
+            config.privacy.delta,
+            most,
+            1 / most,
+        )
     task = federation.task
     if (
         config.task.name == "auto"

@@ -19,6 +19,7 @@ from fl_lightning import InputError
 from fl_lightning.data.federation import load_federation
 from fl_lightning.flower.deployment.run_config import read_job
 from fl_lightning.models.build import build_model
+from fl_lightning.models.inspection import inspect_model
 from fl_lightning.privacy.accountant import Budget, opacus
 from fl_lightning.privacy.dp_sgd import PrivateBatches
 from tests.jobs import (
@@ -313,3 +314,10 @@ def test_what_the_accounting_does_not_cover_is_refused():
         small_config({"privacy.epsilon": 0})
     with pytest.raises(InputError, match="a node of Flower's runtimes forgets"):
         read_job({"set": "method.name=fedavg privacy.epsilon=3"})
+
+
+@pytest.mark.parametrize(("delta", "warns"), [(0.03, True), (0.02, False)])
+def test_a_delta_of_one_over_a_clients_examples_is_warned_of(delta, warns, caplog):
+    config = small_config(PRIVATE | {"privacy.delta": delta})
+    inspect_model(config, load_federation(config))
+    assert ("whole examples to leak from a client that has 34" in caplog.text) == warns
