@@ -124,12 +124,14 @@ def test_a_server_whose_clients_are_elsewhere_starts_without_lightning():
     assert {"lightning", "torchmetrics"}.isdisjoint(loaded)
 
 
+@pytest.mark.slow
 def test_the_local_engine_works_without_ray():
     loaded = loaded_after(f"import fl_lightning; fl_lightning.run('digits', {SMALL})")
     assert "lightning" in loaded
     assert "ray" not in loaded
 
 
+@pytest.mark.slow
 def test_a_users_strategies_and_clients_and_ours_leave_each_other_alone(tmp_path):
     (tmp_path / "strategies.py").write_text("NAME = 'theirs'")
     (tmp_path / "clients").mkdir()
@@ -155,6 +157,7 @@ def small_install():
 
 
 @pytest.mark.parametrize("more", [set(), {"numba", "llvmlite"}], ids=["alone", "with numba"])
+@pytest.mark.slow
 def test_compressing_an_app_needs_only_the_small_install(more):
     small = small_install() | more
     absent = [

@@ -8,6 +8,7 @@ import fl_lightning
 from tests.jobs import REPOSITORY, SMALL, words
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_a_shipped_config_from_another_folder(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=REPOSITORY, check=True, capture_output=True)

@@ -98,6 +98,7 @@ def test_a_job_uses_every_gpu_of_both_nodes_and_gives_the_local_result(address):
     assert outcome("on the cluster") == outcome("here")
 
 
+@pytest.mark.slow
 def test_a_request_that_the_cluster_cannot_meet_fails_at_once(address):
     job = {"engine.address": address, "engine.workers": 3, "engine.gpus_per_worker": 0.75}
     result = command("run", *words(job), "--out", "a", **ENVIRONMENT)

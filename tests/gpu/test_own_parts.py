@@ -16,7 +16,7 @@ from tests.own import things
 pytestmark = pytest.mark.usefixtures("gpu")
 
 EXAMPLES = REPOSITORY / "examples"
-CLOUDS = {"method.name": "fedavg", "data.name": things.clouds}
+CLOUDS = {"method.name": "fedavg", "data.name": (things.points(48), things.points(32, seed=1))}
 
 
 class Dithered(fl_lightning.Codec):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
 from tests.gpu.jobs import CUDA, TINY, assert_works_on_the_gpu
 from tests.own.test_lightning_steps import UNLABELLED, Autoencoder
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("gpu")
 )
 def test_every_task(name, method):
     job = {"method.name": method, "train.optimizer": "adamw", "train.lr": 0.01}
+    job["data.name"] = tuple(TensorDataset(*split[:48]) for split in JOBS[name][2])
     assert_works_on_the_gpu(settings_of(name) | job | {"train.clip_norm": 1})
 
 

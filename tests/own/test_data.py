@@ -105,6 +105,7 @@ def test_random_transforms_are_drawn_anew_by_the_seed_on_any_engine():
         assert finish(Training(engine)) == finish(small_training(codec))
 
 
+@pytest.mark.slow
 def test_a_run_of_import_paths_is_evaluated_from_the_command_line(own_run):
     path = things.__file__
     result = own_run(model=f"{path}:token_layers", data=f"{path}:sentences")

@@ -73,6 +73,7 @@ def test_every_method_resumes_to_the_same_result(stop, method):
 
 @pytest.mark.parametrize("method", ["fedbif", "signsgd", "heterosfl"])
 @pytest.mark.parametrize("moment", ["round", "checkpoint"])
+@pytest.mark.slow
 def test_after_kill_9(method, moment):
     assert in_a_process(run_until_signal, job(method), moment, 6, signal.SIGKILL) == -9
     assert bool(list(Path("stopped/checkpoint").glob("*.partial"))) == (moment == "checkpoint")

@@ -154,6 +154,7 @@ def test_rarely_asked_nodes_cost_one_difference_and_new_ones_six_bits_a_value(va
     assert walk.missed() < 0.1
 
 
+@pytest.mark.slow
 def test_the_servers_memory_levels_off_with_a_thousand_nodes():
     class Forgetful(InProcess):
         def send_and_receive(self, messages, *, timeout=None):

@@ -71,6 +71,7 @@ def write_app(server=SERVER, client=CLIENT):
     return "--app", "my app", "--num-supernodes", "5"
 
 
+@pytest.mark.slow
 def test_an_app_with_its_own_strategies_and_clients_runs_with_all_the_old_flags():
     backend = {"client-resources": {"num-cpus": 2}, "init_args": {"num_cpus": 7}}
     result = simulate(
@@ -93,6 +94,7 @@ def test_an_app_with_its_own_strategies_and_clients_runs_with_all_the_old_flags(
     ("fails", "message"),
     [("server", "the ServerApp raised"), ("clients", "every node failed its last query message:")],
 )
+@pytest.mark.slow
 def test_an_app_that_fails_exits_with_1(fails, message):
     result = simulate(*write_app(), "--run-config", f'fails="{fails}"')
     assert result.returncode == 1
@@ -182,6 +184,7 @@ def status_of(monkeypatch, *arguments):
     return stop.value.code
 
 
+@pytest.mark.slow
 def test_this_project_is_such_an_app():
     config = f'config="digits" set="{" ".join(words(SMALL))}" out="runs/a"'
     result = simulate("--app", REPOSITORY, "--num-supernodes", 3, "--run-config", config)
