@@ -4,6 +4,8 @@ import sys
 import tomllib
 import zipfile
 
+import pytest
+
 import fl_lightning
 from tests.jobs import REPOSITORY, SMALL, words
 
