@@ -151,14 +151,14 @@ def test_a_model_that_makes_its_tensors_on_the_gpu_is_tried_there():
 
 def test_an_instance_is_sent_to_workers_from_the_host():
     model = SharedNorm().cuda()
-    job = small_job(CLOUDS | CUDA | {"model.name": model})
+    job = small_job(TINY | CLOUDS | CUDA | {"model.name": model})
     sent = job.__getstate__()["config"].objects["model"]
     assert all(tensor.is_cpu for tensor in sent.state_dict().values())
     assert model[1].weight.is_cuda
 
 
 def test_a_recurrent_layer_stays_out_of_float16_under_bfloat16():
-    job = small_job(CLOUDS | CUDA | {"model.name": Recurrent})
+    job = small_job(TINY | CLOUDS | CUDA | {"model.name": Recurrent})
     lstm = build_model(job.config, job.federation.task).cuda().lstm
     rows = torch.randn(3, 4, 2, device="cuda").bfloat16()
     with torch.autocast("cuda", torch.bfloat16):
