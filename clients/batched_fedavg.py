@@ -1,5 +1,6 @@
 """Small whole-model clients, trained together. Each still decodes and encodes its own messages."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -29,7 +30,8 @@ class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
         started: dict[Member, tuple[Received, Turn]] = {}
         for turn in turns:
             if received := self.receive(turn.payload, round_, turn.shard, turn.state):
-                weights, moments = dict(received.weights), dict(turn.state.pop(OPTIMIZER) or {})
+                weights = dict(received.weights)
+                moments = dict(ChainMap(*turn.state.pop_parts(OPTIMIZER)))
                 member = Member(turn.shard, Batches(turn.shard, round_), weights, moments)
                 started[member] = received, turn
             else:
@@ -67,6 +69,6 @@ class BatchedFedAvgClient(BatchedClient[S], FedAvgClient[S]):
     def _reply(self, member: Member, total_loss: float, received: Received, turn: Turn) -> Payload:
         assign(self.tensors, member.weights)
         if self.config.train.optimizer_copies(self.config.data.clients):
-            turn.state.put(OPTIMIZER, member.momentum)
+            turn.state.put_in_parts(OPTIMIZER, member.momentum)
         opening = self.opening(total_loss, sum(member.batches.sizes), member.shard)
         return opening | self.link.reply(received, self.tensors, turn.state)

@@ -27,7 +27,7 @@ from .own_steps import StepWatch, stretch_of
 from .training import Learner, PrivateLearner, StepHook, hooks_for, train
 
 OPTIMIZER = "optimizer"
-"""The slot of a client's store that has the state of our SGD or AdamW."""
+"""The name under which a client's store has the state of our SGD or AdamW."""
 
 
 class LocalTraining:
@@ -102,13 +102,13 @@ class LocalTraining:
             else:
                 learner = Learner(*parts)
             optimizer = build_optimizer(self.model.parameters(), settings)
-            if is_kept and (kept := self.memory.pop(OPTIMIZER)):
-                optimizer.load(kept)
-                del kept
+            for part in self.memory.pop_parts(OPTIMIZER) if is_kept else ():
+                optimizer.load(part)
             rates = settings.rates(round_, len(batches))
             total, count = train(learner, batches, hooks, optimizer, rates)
         if is_kept:
-            self.memory.put(OPTIMIZER, {n: t.cpu() for n, t in optimizer.used_state().items()})
+            state = optimizer.used_state()
+            self.memory.put_in_parts(OPTIMIZER, {name: x.cpu() for name, x in state.items()})
         return total if count else 0.0, count
 
     def _fit_by_trainer(

@@ -22,6 +22,7 @@ from fl_lightning.codecs.backend import (
     difference,
     is_floating,
     moved,
+    plus_into,
     to_numpy,
 )
 from fl_lightning.codecs.payload import Payload, borrow_plain, encode_count, write_mask
@@ -315,11 +316,13 @@ class ServerLink:
 
         def corrected(name: str) -> Array:
             values = weights[name]
-            is_settled = name in stiff or self.format.spec.roles[name] == Role.STATISTIC
-            for copy in () if is_settled else copies:
-                error = copy.weights[name] - copy.version.weights[name]
-                values = values + error / (2 * len(copies))
-            return values
+            if not copies or name in stiff or self.format.spec.roles[name] == Role.STATISTIC:
+                return values
+            total = None
+            for copy in copies:
+                total = plus_into(copy.weights[name] - copy.version.weights[name], total)
+            total /= 2 * len(copies)
+            return plus_into(total, values)
 
         return Lazy(names, corrected)
 

@@ -3,6 +3,7 @@
 What is kept is a *tree*: dicts and lists of arrays, tensors, bytes and plain values.
 """
 
+import itertools
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,6 +19,7 @@ from fl_lightning.codecs.trees import dump_tree, load_tree
 V = TypeVar("V")
 _FEWEST_BYTES = 1024
 """A smaller array takes no more memory than the note of its place on disk."""
+_BYTES_A_PART = 2**24
 
 
 class Scratch:
@@ -213,6 +215,23 @@ class Store:
         value = self.get(slot)
         self.drop(slot)
         return value
+
+    def put_in_parts(self, name: str, arrays: Mapping[str, Array]) -> None:
+        """Put away many arrays in several slots, since a checkpoint holds a slot in memory."""
+        parts: defaultdict[int, dict[str, Array]] = defaultdict(dict)
+        size = 0
+        for key, values in arrays.items():
+            size += values.nbytes
+            parts[size // _BYTES_A_PART][key] = values
+        for number, part in enumerate(parts.values()):
+            self.put(f"{name}-{number}", part)
+
+    def pop_parts(self, name: str) -> Iterator[dict[str, Array]]:
+        """Undo `put_in_parts` a part at a time, and remove the slots."""
+        for number in itertools.count():
+            if (part := self.pop(f"{name}-{number}")) is None:
+                return
+            yield part
 
     def fork(self) -> "Store":
         """Return a store with the same values, whose slots can change without touching these."""

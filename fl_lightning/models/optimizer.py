@@ -97,7 +97,8 @@ class AdamW:
     used_state = state
 
     def load(self, state: Mapping[str, Tensor]) -> None:
-        assign(self.state(), state)
+        own = self.state()
+        assign({key: own[key] for key in state}, state)
 
     def _state(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
         if index not in self._states:

@@ -44,3 +44,13 @@ def test_a_model_in_two_places_is_saved_once_and_comes_back_as_one():
     assert len(entries) == 2
     assert state["copies"][3] == [state["first"], 7]
     assert state["first"]["w"].tolist() == list(range(500))
+
+
+def test_many_arrays_are_put_away_in_slots_of_a_bounded_size():
+    store, arrays = Store(Scratch()), {str(i): np.full(2**20, i, "f4") for i in range(10)}
+    store.put_in_parts("moments", arrays)
+    assert max(map(len, store.dumped().values())) < 2**24 + 1000
+    parts = list(Store.loaded(store.dumped()).pop_parts("moments"))
+    assert [int(x[0]) for part in parts for x in part.values()] == list(range(10))
+    assert len(list(store.pop_parts("moments"))) == 3
+    assert not store.slots
