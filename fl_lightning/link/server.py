@@ -318,9 +318,10 @@ class ServerLink:
             values = weights[name]
             if not copies or name in stiff or self.format.spec.roles[name] == Role.STATISTIC:
                 return values
-            total = None
-            for copy in copies:
-                total = plus_into(copy.weights[name] - copy.version.weights[name], total)
+            errors = (copy.weights[name] - copy.version.weights[name] for copy in copies)
+            total = next(errors)
+            for error in errors:
+                total += error
             total /= 2 * len(copies)
             return plus_into(total, values)
 
