@@ -13,6 +13,7 @@ import math
 import struct
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -191,6 +192,14 @@ class Mean(NamedTuple):
     """What each client's changes took."""
 
 
+@contextmanager
+def _none_if_too_few() -> Iterator[None]:
+    try:
+        yield
+    except TooFewError as error:
+        log.warning("%s, so this round changes nothing", error)
+
+
 @dataclass
 class Aggregator:
     """The server's half. Its fields are what it has learned from the sums, for a checkpoint."""
@@ -205,6 +214,7 @@ class Aggregator:
     delicate: Sequence[str] = ()
     """The arrays of someone else's app that noise could ruin, and that are summed precisely."""
 
+    @_none_if_too_few()
     def mean(
         self,
         exchange: Exchange,
@@ -219,22 +229,6 @@ class Aggregator:
 
         `size` clients were invited, and each adds so many `numbers`. All goes by their places.
         """
-        try:
-            return self._mean(exchange, size, openings, link, tickets, numbers, moving)
-        except TooFewError as error:
-            log.warning("%s, so this round changes nothing", error)
-            return None
-
-    def _mean(
-        self,
-        exchange: Exchange,
-        size: int,
-        openings: Replies,
-        link: ServerLink | None,
-        tickets: Mapping[int, Ticket],
-        numbers: int,
-        moving: Container[str],
-    ) -> Mean:
         spec = link.format.spec if link else ModelSpec({}, {})
         pieces, foreseen = pieces_in(_float_shapes(spec)), self.sizes
         summing, unmeasured = MaskedSum(exchange, size, openings), 1 + len(pieces)

@@ -116,10 +116,8 @@ class Thrift(ModelCodec):
         start = at + sum(1 + piece.passes for piece in pieces)
         count = sum(piece.passes * piece.length for piece in pieces)
         expect_length(data, start + math.ceil(count / 8), "Thrift's code")
-        bits, kernels = (
-            np.unpackbits(np.frombuffer(data, np.uint8, offset=start)),
-            compiled_kernels(),
-        )
+        bits = np.unpackbits(np.frombuffer(data, np.uint8, offset=start))
+        kernels = compiled_kernels()
         for piece in pieces:
             piece.scales = _read_scales(data[at : (at := at + 1 + piece.passes)])
             own, bits = np.split(bits, [piece.passes * piece.length])

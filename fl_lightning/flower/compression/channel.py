@@ -37,6 +37,7 @@ from fl_lightning.flower.compression.records import (
     Layout,
     answered_key,
     array_records,
+    asks_to_train,
     clipped,
     clipping_norm,
     code_of,
@@ -78,7 +79,7 @@ class Outgoing(NamedTuple):
 
     @property
     def trains(self) -> bool:
-        return self.kind.partition(".")[0] in ("train", "fit")
+        return asks_to_train(self.kind)
 
 
 Ask = Callable[[Sequence[Outgoing]], Iterable[tuple[Hashable, RecordDict]]]

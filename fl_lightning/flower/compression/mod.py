@@ -34,6 +34,7 @@ from fl_lightning.flower.compression.records import (
     answered_key,
     are_equal,
     array_records,
+    asks_to_train,
     change_energy,
     clipping_norm,
     code_of,
@@ -249,7 +250,7 @@ def _bare_reply(request: Message, header: Header) -> Message:
 
 
 def _trains(message: Message) -> bool:
-    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+    return asks_to_train(message.metadata.message_type)
 
 
 def _without_arrays(answer: Answer, message: Message, context: Context) -> Message:

@@ -183,6 +183,11 @@ def answered_key(key: str, replied: Sequence[str], requested: Sequence[str]) -> 
     return requested[0] if len(replied) == len(requested) == 1 else None
 
 
+def asks_to_train(kind: str) -> bool:
+    """`kind` is a message's type, which may name an action after a dot, or a legacy call's name."""
+    return kind.partition(".")[0] in ("train", "fit")
+
+
 def weight_of(content: RecordDict) -> int:
     """Return the bytes of a message's values. Arrays' names and shapes are left out."""
     arrays = [array for record in array_records(content).values() for array in record.values()]

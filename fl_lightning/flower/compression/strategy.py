@@ -35,7 +35,7 @@ from fl_lightning.flower.compression.channel import (
 )
 from fl_lightning.flower.compression.legacy import CompressedLegacyStrategy
 from fl_lightning.flower.compression.options import Options
-from fl_lightning.flower.compression.records import weight_of
+from fl_lightning.flower.compression.records import asks_to_train, weight_of
 from fl_lightning.flower.compression.secure import open_channel
 from fl_lightning.wire.flower_private import ErrorCode, make_message
 from fl_lightning.wire.messages import BaseGrid
@@ -56,8 +56,8 @@ class CompressingGrid(BaseGrid):
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
-        kinds = (message.metadata.message_type.partition(".")[0] for message in messages)
-        if self._channel.is_secure and MessageType.TRAIN in kinds:
+        kinds = (message.metadata.message_type for message in messages)
+        if self._channel.is_secure and any(map(asks_to_train, kinds)):
             raise InputError("secure=True: a late reply can join no sum, so use send_and_receive")
         return self._grid.push_messages(self.packed(messages))
 
@@ -130,7 +130,8 @@ class CompressingGrid(BaseGrid):
                         facts, error=Error(ErrorCode.MOD_FAILED_PRECONDITION, str(error))
                     )
             else:
-                yield from [] if content is None else [make_message(facts, content)]
+                if content is not None:
+                    yield make_message(facts, content)
 
     @staticmethod
     def _messages(
