@@ -31,6 +31,7 @@ SUFFIXES = {
     "xlsx": "xlsx|xlsm|xls|ods",
     "text": "txt",
 }
+_SHARD = r"-\d+-of-\d+[^.]*"
 _SAMPLE_LINES = 2000
 _TITLE_LINES = 20
 _MEMORY_PER_BYTE = 10
@@ -43,20 +44,32 @@ Lines = list[list[str]]
 def split_files(root: Path, form: str) -> dict[str, list[Path]]:
     """Group a folder's tables by name. `train-00000-of-00002.parquet` is a shard of `train`."""
     files: dict[str, list[Path]] = {}
-    pattern = rf"(.+?)(-\d+-of-\d+[^.]*)?\.(?:{SUFFIXES[form]})(\.gz)?"
+    pattern = rf"(.+?)({_SHARD})?\.(?:{SUFFIXES[form]})(\.gz)?"
     for path in sorted(root.iterdir()):
-        if (match := re.fullmatch(pattern, path.name.lower())) and (
-            match[2] or match[1] not in files
-        ):
+        if match := re.fullmatch(pattern, path.name.lower()):
             files.setdefault(match[1], []).append(path)
     return files
 
 
+def require_one_table(paths: Sequence[Path]) -> None:
+    """Files of one name may be copies of a table or parts of it, unless they are its shards."""
+    kinds = {re.sub(_SHARD, "-", path.name): path.name for path in paths}
+    if len(kinds) > 1:
+        first, *_, last = kinds.values()
+        raise ValueError(f"it has both {first} and {last}; move one away, or join them")
+
+
 def read_table(
-    path: Path, form: str, wanted: Sequence[str], verbatim: Collection[str], encoding: str
+    path: Path,
+    form: str,
+    wanted: Sequence[str],
+    verbatim: Collection[str],
+    encoding: str,
+    spelled: Collection[str] = (),
 ) -> pd.DataFrame:
     """Read a file whose heading has one of the `wanted` columns. The `verbatim` ones stay text.
 
+    In the `spelled` columns it matters which letter is meant, and not only which cells are alike.
     The index is each row's number in the file, and ``attrs`` has the decimal mark if it is known.
     """
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
@@ -64,7 +77,19 @@ def read_table(
             raise ValueError("it is empty")
         require_memory(_MEMORY_PER_BYTE * size, f"the table in {path}", "use fewer rows")
         file.seek(0)
-        content = file.read() if form in ("xlsx", "parquet") else _as_utf8(file.read(), encoding)
+        content, is_assumed = file.read(), False
+    if form not in ("xlsx", "parquet"):
+        content, is_assumed = _as_utf8(content, encoding)
+    frame = _parsed(content, path, form, wanted, verbatim)
+    for name in frame if is_assumed else ():
+        if match_name(name, spelled):
+            _require_one_spelling(frame[name])
+    return frame
+
+
+def _parsed(
+    content: bytes, path: Path, form: str, wanted: Sequence[str], verbatim: Collection[str]
+) -> pd.DataFrame:
     match form:
         case "csv":
             return _without_totals(_csv(content, wanted, verbatim), path)
@@ -74,14 +99,17 @@ def read_table(
             frame = pd.read_parquet(io.BytesIO(content))
             frame = frame.reset_index(drop=not all(frame.index.names))
         case "jsonl":
-            frame = pd.DataFrame([_json_object(*line) for line in _lines(content).items()])
+            frame = pd.DataFrame(_json_objects(content))
         case _:
             frame = pd.DataFrame({"text": [content.decode().replace("\r\n", "\n")]})
     return frame.set_axis(pd.RangeIndex(1, 1 + len(frame)))
 
 
-def _as_utf8(content: bytes, encoding: str) -> bytes:
-    """Unicode is never an accident. `encoding` is that of a file which is not."""
+def _as_utf8(content: bytes, encoding: str) -> tuple[bytes, bool]:
+    """Unicode is never an accident. `encoding` is that of a file which is not.
+
+    Also return whether Windows-1252 was assumed.
+    """
     is_wide = content.startswith((codecs.BOM_LE, codecs.BOM_BE)) or b"\0" in content[:1000]
     other = "cp1252" if encoding == "auto" else encoding
     for name in ("utf-16",) if is_wide else ("utf-8-sig", other):
@@ -92,11 +120,22 @@ def _as_utf8(content: bytes, encoding: str) -> bytes:
                 break
             if is_assumed:
                 log.info("a file is read as Windows-1252; data.encoding changes that")
-            return text.encode()
+            return text.encode(), is_assumed
     raise ValueError(
         f"it is not text in UTF-8, UTF-16 or {other}; give data.encoding, such as cp932 or cp1251, "
         "save it as CSV, or give data.name=xlsx or parquet if it is that"
     )
+
+
+def _require_one_spelling(column: pd.Series) -> None:
+    """Nothing tells a Western file from a Central European or a Turkish one but its reader."""
+    for word in re.findall(r"\S*[A-Za-z]\S*", " ".join(map(str, column.unique()))):
+        for other in ("cp1250", "cp1254"):
+            if (reading := word.encode("cp1252").decode(other, "replace")) != word:
+                raise ValueError(
+                    f"it is not Unicode, and {column.name} has {word!r:.40}, which may as well be "
+                    f"{reading!r:.40}; give data.encoding=cp1252 for the first, or {other}"
+                )
 
 
 def _is_another_script(content: bytes) -> bool:
@@ -114,16 +153,21 @@ def _is_another_script(content: bytes) -> bool:
     return 3 * dense > len(words)
 
 
-def _lines(content: bytes) -> dict[int, str]:
-    lines = enumerate(map(bytes.decode, content.splitlines()), 1)
-    return {number: line for number, line in lines if line.strip()}
-
-
-def _json_object(number: int, line: str) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(row := json.loads(line), dict):
-            return row
-    raise ValueError(f"line {number} is not one JSON object")
+def _json_objects(content: bytes) -> list[dict[str, Any]]:
+    """Read one object a line or, as Alpaca and its kin are published, one list of them."""
+    is_list = content.lstrip().startswith(b"[")
+    rows = []
+    for number, line in enumerate([content] if is_list else content.splitlines()):
+        try:
+            if line.strip():
+                rows += json.loads(line) if is_list else [json.loads(line)]
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number + error.lineno} is not JSON: {error.msg}") from None
+        except RecursionError:
+            raise ValueError(f"line {number + 1} is nested too deeply") from None
+    if odd := [number for number, row in enumerate(rows, 1) if not isinstance(row, dict)]:
+        raise ValueError(f"row {odd[0]} is not a JSON object")
+    return rows
 
 
 def _workbook(content: bytes, wanted: Sequence[str]) -> pd.DataFrame:

@@ -20,7 +20,7 @@ from fl_lightning.data.examples import Dataset, Encoder, Examples
 from fl_lightning.data.forms import Parts
 from fl_lightning.data.items import LABEL_KEYS
 from fl_lightning.data.partitions import check_classes, choose_splits
-from fl_lightning.data.table_files import read_table, split_files
+from fl_lightning.data.table_files import read_table, require_one_table, split_files
 from fl_lightning.data.targets import read_targets
 from fl_lightning.data.text import fit_texts, language_task, packed
 from fl_lightning.errors import InputError
@@ -53,14 +53,20 @@ def from_files(config: Config, *, holds_out: bool = True, with_tests: bool = Fal
     """
     settings, source = config.data, f"data.root = {config.data.root}: "
     texts = [name for name in (*settings.text, settings.messages) if name]
-    verbatim = [*(texts or _TEXT_COLUMNS * _takes_text(config)), *settings.categorical]
-    verbatim += [settings.client_column, *settings.target * (config.task.name == "language-model")]
+    words = [*(texts or _TEXT_COLUMNS * _takes_text(config)), settings.client_column]
+    responses = settings.target * (config.task.name == "language-model")
+    verbatim = [*words, *settings.categorical, *responses]
+    spelled = [*words, *(settings.target or LABEL_KEYS)]
 
     def read(paths: list[Path], wanted: Sequence[str]) -> pd.DataFrame:
+        with _naming(source):
+            require_one_table(paths)
         shards = []
         for path in paths:
             with _naming(f"data.root: {path}: "):
-                table = read_table(path, settings.name, wanted, verbatim, settings.encoding)
+                table = read_table(
+                    path, settings.name, wanted, verbatim, settings.encoding, spelled
+                )
                 shards.append(_as_frame(table))
         if settings.name == "text" and _takes_text(config):
             with _naming(f"data.root: {paths[0]}: "):

@@ -82,7 +82,8 @@ class DataSettings(Section):
     and the like for gaps, and stops where they could be values."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] = "auto"
     """The encoding of a table's files that are neither UTF-8 nor UTF-16, such as `cp932` for
-    Shift-JIS. `auto` is Windows-1252, and stops at text that looks like another script."""
+    Shift-JIS. `auto` is Windows-1252, and stops at text that looks like another script, and at a
+    class, a client or a text that a Central European or Turkish reader would spell otherwise."""
     categorical: Columns = ()
     """A table's columns that hold categories, whatever they look like."""
     ignore: Columns = ()

@@ -227,10 +227,45 @@ def test_another_script_is_refused_until_its_encoding_is_given(encoding, words):
         assert task.classes == tuple(words.split())
 
 
-@pytest.mark.parametrize("words", ["hiver été", "ação não", "größe µg", "€ €€"])
+@pytest.mark.parametrize("words", ["hiver été", "façade £5", "größe µg", "€ €€"])
 def test_western_text_needs_no_encoding(words):
     content = "x,price\n" + "".join(f"{n},{words.split()[n % 2]}\n" for n in range(10))
     assert federation(content.encode("cp1252")).task.classes == tuple(words.split())
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [("cp1250", "Gdańsk Wrocław"), ("cp1254", "evet hayır"), ("cp1252", "ação não")],
+)
+def test_letters_that_code_pages_disagree_on_need_the_encoding_where_spelling_matters(
+    encoding, words
+):
+    rows = "".join(f"{n},{words.split()[n % 2]}\n" for n in range(10))
+    with pytest.raises(fl_lightning.InputError, match=r"price has .* give data\.encoding=cp1252"):
+        federation(f"x,price\n{rows}".encode(encoding))
+    assert federation(None, {"data.encoding": encoding}).task.classes == tuple(words.split())
+    as_inputs = (federation(f"price,x\n{rows}".encode(each)) for each in (encoding, "utf-8"))
+    assert len({data.fingerprint() for data in as_inputs}) == 1
+
+
+@pytest.mark.parametrize("other", ["train.tsv", "train.csv.gz", "train-00000-of-00001.csv"])
+def test_two_files_for_one_split_are_refused(other):
+    Path("d").mkdir()
+    for name in ("train.csv", other):
+        houses().to_csv(f"d/{name}", index=False)
+    with pytest.raises(fl_lightning.InputError, match=r"it has both train.* and train"):
+        federation(None, {"data.root": "d"})
+
+
+def test_a_json_list_is_read_as_its_lines_are():
+    table, job = houses().drop(columns="sold"), {"data.name": "jsonl"}
+    lines = federation(table.to_json(orient="records", lines=True), job)
+    whole = federation(table.to_json(orient="records", indent=2), job)
+    assert whole.fingerprint() == lines.fingerprint()
+    with pytest.raises(fl_lightning.InputError, match="line 3 is not JSON"):
+        federation('[\n{"price": 1},\n]', job)
+    with pytest.raises(fl_lightning.InputError, match="row 2 is not a JSON object"):
+        federation('[{"price": 1}, 2]', job)
 
 
 def test_every_category_that_recurs_has_an_input_and_a_constant_is_zero():
