@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fl_lightning.codecs.payload import Payload, encode_count, encode_number
 from fl_lightning.data.batches import Batches, Shard
+from fl_lightning.data.items import labels_of
 from fl_lightning.data.lazy import examples_an_epoch
 from fl_lightning.errors import InputError
 from fl_lightning.link.store import Store
@@ -20,7 +21,8 @@ from fl_lightning.models.snapshot import Changes, Snapshot
 from fl_lightning.models.tensors import assign, checksums, copy_of, frozen_parameters
 from fl_lightning.privacy.dp_sgd import PrivateBatches, example_gradients, takes_single_examples
 from fl_lightning.settings.config import Config
-from fl_lightning.tasks.base import build_task
+from fl_lightning.tasks.base import IGNORED, build_task
+from fl_lightning.tasks.spec import TaskSpec
 
 from .base import Client, S, require_finite
 from .own_steps import StepWatch, stretch_of
@@ -74,6 +76,8 @@ class LocalTraining:
                     "requires_grad on in __init__, and freeze it in on_train_epoch_start"
                 )
         reply = self.opening(total, count, shard)
+        if shard.task.name == "language-model" and not self.config.privacy.has_budget:
+            reply["train-tokens"] = encode_count(_tokens_in(batches, shard.task))
         if self.local:
             self.memory.put(LOCAL, copy_of(self.local))
         return reply
@@ -156,6 +160,13 @@ class LocalTraining:
         # A module's step may return no loss.
         told = {"loss": encode_number(float(loss))} if count else {"no-loss": b""}
         return {"examples": encode_count(len(shard))} | told
+
+
+def _tokens_in(batches: Batches, spec: TaskSpec) -> int:
+    """Count the tokens that a loss is taken on, which are not those of padding or of a prompt."""
+    task = build_task(spec)
+    targets = (task.targets(labels_of(batch, spec.label_key)) for batch in batches)
+    return int(sum((each != IGNORED).sum() for each in targets))
 
 
 class WholeModelClient(LocalTraining, Client[S]):

@@ -105,8 +105,9 @@ class FederatedStrategy(Strategy, Generic[S]):
     def summarise(self, traffic: Traffic) -> dict[str, Any]:
         """Return the method's entries of summary.json."""
         model = self._model_bytes
-        # A FedAvg reply also holds a count and a loss.
-        float32 = traffic.turns("downlink") * model + traffic.turns("uplink") * (model + 8)
+        # A FedAvg reply also holds a count and a loss, and a language model's its tokens.
+        reply = model + (12 if self.task.name == "language-model" else 8)
+        float32 = traffic.turns("downlink") * model + traffic.turns("uplink") * reply
         if self.config.model.name == "huggingface" and not self.config.model.weights:
             # Its first model is a version and a checksum.
             float32 -= self.config.clients_per_round * (model - 8)

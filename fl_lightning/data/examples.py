@@ -65,6 +65,8 @@ class Dataset:
     """The data's own validation split."""
     train_is_test: bool = False
     """Whether only one of the two was read, and stands in for the other."""
+    test_is_drawn: bool = False
+    """Whether the seed chose the test examples."""
     fit: Callable[..., tuple[TaskSpec, Encoder]] | None = None
     """Of a table, whose `inputs` are only row numbers: fits an encoder to the training rows."""
     columns: Callable[[], dict[str, Any]] | None = None
@@ -80,7 +82,7 @@ class Dataset:
     def with_test_set(self, seed: int) -> Self:
         """Return this with a fifth of its training examples as the test set."""
         kept, held = held_out_rows(len(self.train), self.owners, seed)
-        split = replace(self, train=self.train[kept], test=self.train[held])
+        split = replace(self, train=self.train[kept], test=self.train[held], test_is_drawn=True)
         if self.owners is None:
             return split
         return replace(split, owners=self.owners[kept], test_owners=self.owners[held])

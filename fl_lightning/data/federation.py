@@ -45,6 +45,8 @@ class Federation:
     column_notes: Mapping[str, str] = field(default_factory=dict)
     validation_owners: np.ndarray | None = None
     """The client of each validation example, if those were held out of the clients' own."""
+    test_is_drawn: bool = False
+    """Whether the seed chose the test examples."""
 
     @property
     def sizes(self) -> list[int]:
@@ -156,6 +158,7 @@ def divide(
         dataset.file_notes,
         dataset.column_notes,
         validation_owners,
+        dataset.test_is_drawn,
     )
 
 

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import matplotlib
@@ -15,7 +16,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from fl_lightning.reports.comparison import Comparison
 from fl_lightning.reports.groups import Group, gathered, unbeaten
@@ -37,7 +38,7 @@ _LOOK: Any = {
     "grid.color": "#e8e8e8",
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
 }
-ByRound = Callable[[Run], Sequence[float | None]]
+ByRound = Callable[[Run], Sequence[Any]]
 _BYTES = "Bytes, both ways"
 CAPTIONS = {
     "frontier": "Final {noun} against all bytes sent. A line joins the points that are unbeaten: "
@@ -45,6 +46,8 @@ CAPTIONS = {
     "bytes": "{title} against the bytes sent so far. Bands are one standard deviation over seeds.",
     "rounds": "{title} by round.",
     "time": "{title} against the simulated time on the links.",
+    "loss-by-tokens": "Test loss against the tokens that all clients have trained on.",
+    "loss-by-bytes": "Test loss against the bytes sent so far.",
     "bits": "The mean width of an uploaded value: the quantizer's own, or else as measured.",
     "uplink-rate": "The bits a value that the rate controller chose for the uplink.",
     "downlink-rate": "The bits a value that the rate controller chose for the downlink.",
@@ -96,18 +99,30 @@ def _figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
         ("time", "seconds", "Simulated seconds"),
     ):
         yield name, framed(frame, partial(_curves, field), label, quality)
+    for name, columns, label, unit in (
+        ("loss-by-tokens", ["train_tokens"], "Tokens", ""),
+        ("loss-by-bytes", ["uplink_bytes", "downlink_bytes"], _BYTES, "B"),
+    ):
+        losses = partial(language_losses, columns)
+        if known := _having(frame, losses):
+            yield name, framed(known, partial(_losses, losses, unit), label, "Test loss")
     by_round: dict[str, tuple[str, ByRound]] = {"bits": ("Bits a value, uplink", uplink_widths)}
     for way in ("uplink", "downlink"):
         by_round[f"{way}-rate"] = f"Bits a value, {way}", partial(_column, f"{way}_rate")
     for name, (label, of) in by_round.items():
-        known = [
-            Panel(panel.title, [s for s in panel.series if any(of(s[0].runs[0]))])
-            for panel in frame
-        ]
-        if known := [panel for panel in known if panel.series]:
+        if known := _having(frame, of):
             yield name, framed(known, partial(_bits, of), "Round", label)
     if figure := class_figure(comparison.groups):
         yield "classes", figure
+
+
+def _having(frame: Sequence[Panel], of: ByRound) -> list[Panel]:
+    """Return the panels with only those groups whose runs all have such figures."""
+    kept = (
+        Panel(panel.title, [s for s in panel.series if all(any(of(run)) for run in s[0].runs)])
+        for panel in frame
+    )
+    return [panel for panel in kept if panel.series]
 
 
 def _line(axes: Axes, x: np.ndarray, y: np.ndarray, style: Style) -> None:
@@ -120,7 +135,7 @@ def _line(axes: Axes, x: np.ndarray, y: np.ndarray, style: Style) -> None:
         axes.fill_between(x, mean - spread, mean + spread, color=style["color"], alpha=0.1, lw=0)
 
 
-def _by_seed(group: Group, of: Callable[[Run], Sequence[Any]]) -> np.ndarray:
+def _by_seed(group: Group, of: ByRound) -> np.ndarray:
     """Return a row for each seed, as far as all of them go."""
     return np.array(list(zip(*map(of, group.runs), strict=False)), dtype=float).swapaxes(0, 1)
 
@@ -133,11 +148,31 @@ def _curves(field: str, axes: Axes, panel: Panel) -> None:
         _line(axes, x, points[:, :, Point._fields.index("score")], style)
         ends.append(x[-1])
     if field == "bytes":
-        _log_x(axes, _short_bytes)
+        _log_x(axes, EngFormatter("B"))
     elif field == "round":
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     elif max(ends) > 10 * min(ends):
         _log_x(axes, "{:g}".format)
+
+
+def language_losses(costs: Sequence[str], run: Run) -> list[tuple[float, float]]:
+    """Return a language model's test losses, each after the sum of these columns so far."""
+    spent: list[Any] = [[row.get(column) for column in costs] for row in run.rows]
+    if _task_of(run) != "language-model" or any(None in each for each in spent):
+        return []
+    totals = zip(accumulate(map(sum, spent)), _column("loss", run), strict=True)
+    return [(total, loss) for total, loss in totals if loss]
+
+
+def _losses(of: ByRound, unit: str, axes: Axes, panel: Panel) -> None:
+    for group, style in panel.series:
+        points = _by_seed(group, of)
+        _line(axes, points[:, :, 0].mean(0), points[:, :, 1], style)
+    _log_x(axes, EngFormatter(unit))
+
+
+def _task_of(run: Run) -> str:
+    return str(run.summary.get("task", {}).get("name", "classification"))
 
 
 def _frontier(comparison: Comparison, axes: Axes, panel: Panel) -> None:
@@ -160,7 +195,7 @@ def _frontier(comparison: Comparison, axes: Axes, panel: Panel) -> None:
     if not curves:
         axes.step(*best_of(points), where="post", color="#999999", linewidth=1, zorder=1)
     axes.margins(0.08)
-    _log_x(axes, _short_bytes)
+    _log_x(axes, EngFormatter("B"))
 
 
 def _bits(of: ByRound, axes: Axes, panel: Panel) -> None:
@@ -186,11 +221,6 @@ def uplink_widths(run: Run) -> list[float | None]:
     sent = [row["uplink_bytes"] or 0 for row in run.rows]
     each_byte = run.summary["uplink_bits_per_parameter"] * len(sent) / max(1, sum(sent))
     return [row.get("bits") or n * each_byte or None for row, n in zip(run.rows, sent, strict=True)]
-
-
-def _short_bytes(count: float) -> str:
-    power = sum(count >= 1000**n for n in range(1, 5))
-    return f"{count / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def _log_x(axes: Axes, write: Callable[[float], str]) -> None:
@@ -238,7 +268,7 @@ def _title(group: Group) -> str:
 def class_counts(run: Run) -> tuple[list[str], np.ndarray] | None:
     """Return the classes' names and each client's examples of each, if clients.csv has them all."""
     path = run.path / "clients.csv"
-    if run.summary.get("task", {}).get("name", "classification") != "classification":
+    if _task_of(run) != "classification":
         return None
     names = list(run.summary.get("task", {}).get("classes", []))
     try:

@@ -106,6 +106,27 @@ def require_same_inputs(config: Config, task: TaskSpec) -> None:
         )
 
 
+def require_same_test_set(config: Config) -> None:
+    """Refuse model.weights from a run on the same data that held out another fifth of it."""
+    try:
+        theirs = RunFolder.existing(first_weights(config).parent).stored_config()
+    except InputError:
+        return
+    own = config.to_dict()
+    if any(theirs["data"].get(key) != own["data"][key] for key in ("name", "root")):
+        return
+    for key, earlier, now in (
+        ("seed", theirs["seed"], config.seed),
+        ("data.client_column", theirs["data"].get("client_column", ""), config.data.client_column),
+    ):
+        if earlier != now:
+            raise InputError(
+                f"model.weights = {config.model.weights}: its run held out another fifth of the "
+                f"data, so it was trained on this job's test examples; give {key}={earlier!r}, or "
+                "a test set"
+            )
+
+
 def load_first_weights(model: nn.Module, config: Config) -> None:
     """Load model.weights, as strictly as `load_state_dict` does. Tied tensors may be given once."""
     path = first_weights(config)

@@ -19,7 +19,12 @@ from fl_lightning.plugins.fingerprints import code_fingerprints
 from fl_lightning.plugins.loading import import_object
 from fl_lightning.runs.folder import fingerprints
 from fl_lightning.runs.layout import BEST
-from fl_lightning.runs.model_file import file_names, load_first_weights, require_same_inputs
+from fl_lightning.runs.model_file import (
+    file_names,
+    load_first_weights,
+    require_same_inputs,
+    require_same_test_set,
+)
 from fl_lightning.runs.result import Row
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.tasks import Score
@@ -42,6 +47,8 @@ def require_startable(config: Config, federation: Federation) -> None:
         )
     if config.model.weights:
         require_same_inputs(config, federation.task)
+        if federation.test_is_drawn:
+            require_same_test_set(config)
         load_first_weights(build_model(config, federation.task), config)
 
 
@@ -107,6 +114,7 @@ class Training:
             "round",
             *tester.main_columns,
             *_COSTS,
+            *["train_tokens"] * (self.task.name == "language-model"),
             *self.strategy.columns,
             *tester.further_columns,
             *(f"{way}_bytes_group_{group}" for group in self._groups for way in DIRECTIONS),
@@ -163,6 +171,8 @@ class Training:
             for group, clients in self._groups.items():
                 values[f"{way}_bytes_group_{group}"] = meter.traffic.total(way, clients)
         values["simulated_seconds"] = self._so_far("simulated_seconds") + meter.simulated_seconds
+        # Under a split method, secure aggregation or DP-SGD, replies tell of no tokens.
+        values["train_tokens"] = meter.train_tokens or (None if meter.contributors else 0)
         values["wall_seconds"] = round(time.perf_counter() - self._began, 3)
 
         self.last_round_seconds = time.perf_counter() - began

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from flwr.app import Message
 
-from fl_lightning.codecs.payload import Payload, size_of
+from fl_lightning.codecs.payload import Payload, decode_count, size_of
 from fl_lightning.engines.base import Engine
 from fl_lightning.errors import RunError
 from fl_lightning.link.meter import Traffic
@@ -17,6 +17,7 @@ from fl_lightning.wire.messages import (
     Roster,
     coding_seconds_of,
     from_record,
+    reading,
     reply,
     requests,
 )
@@ -32,6 +33,7 @@ class Meter(BaseGrid):
         self._config, self._absent = engine.job.config, links.absent(round_)
         self.traffic = Traffic()
         self.simulated_seconds = 0.0
+        self.train_tokens = 0
         self.contributors: set[int] = set()
         """The clients whose replies the strategy was given, other than ``stale``."""
 
@@ -79,6 +81,9 @@ class Meter(BaseGrid):
 
     def _count_reply(self, client: int, payload: Payload) -> float:
         """Return the seconds that it took to send."""
+        if "train-tokens" in payload:
+            with reading(client):
+                self.train_tokens += decode_count(payload["train-tokens"])
         return self._links.seconds(client, self.traffic.count("uplink", client, payload))
 
     def _count_resent(self, seconds: defaultdict[int, float]) -> None:

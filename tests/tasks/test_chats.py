@@ -9,6 +9,10 @@ import transformers
 
 import fl_lightning
 from fl_lightning.data.chats import ChatTokenizer
+from fl_lightning.reports.comparison import Comparison
+from fl_lightning.reports.measures import read_options
+from fl_lightning.reports.plots import _figures
+from fl_lightning.reports.runs import find_runs
 from tests.tasks import checkpoints as tiny
 from tests.tasks.jobs import run
 
@@ -140,6 +144,23 @@ def test_a_model_tuned_on_chats_answers_and_stops_with_transformers_alone(lora, 
     for each, most in ((model, 9), (alone, 3 if lora else 9)):
         answer = each.generate(**prompt, max_new_tokens=most)[0, prompt["input_ids"].shape[1] :]
         assert tokenizer.decode(answer) == "sits now [STOP]"
+
+
+@pytest.mark.parametrize("method", ["fedavg", "thrift", "sparseloco", "fedbif"])
+def test_a_report_shows_the_loss_against_the_tokens_that_were_trained_on(method, tmp_path):
+    job = tiny.save_model(tmp_path / "a", "llama", LANGUAGE_MODEL, tokenizer_with("chatml"))
+    job |= {"data.messages": "chat", "method.name": method, "train.local_epochs": 3}
+    job |= {"train.rounds": 2}
+    table = pd.DataFrame({"chat": CHATS})
+    result = run(job, data=(table, table))
+    labels = [label for messages in CHATS for label in transformers_row("chatml", messages)[1]]
+    tokens = 3 * sum(label != -100 for label in labels)
+    figures = dict(_figures(Comparison(find_runs([result.folder])[0], read_options({}))))
+    losses = [row["loss"] for row in result.metrics]
+    spent = np.cumsum([row["uplink_bytes"] + row["downlink_bytes"] for row in result.metrics])
+    for name, costs in {"loss-by-tokens": [tokens, 2 * tokens], "loss-by-bytes": spent}.items():
+        (line,) = figures[name].axes[0].lines
+        assert line.get_xydata().T.tolist() == [list(costs), losses]
 
 
 @pytest.mark.parametrize("style", ["gpt", "llama", "ended", "chatml"])

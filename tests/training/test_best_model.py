@@ -143,6 +143,18 @@ def test_weights_from_a_run_keep_their_columns_classes_and_scales(target):
         tasks.run(job, data=table.rename(columns={"site": "place"}))
 
 
+def test_weights_that_were_trained_on_the_held_out_fifth_are_refused():
+    table = tasks.sentences(60).drop(columns="text")
+    job = {"model.name": "mlp", "data.target": "label", "train.rounds": 1, "seed": 4}
+    first = tasks.run(job, data=table)
+    job |= {"model.weights": first.folder, "train.lr": 1e-12}
+    same = tasks.run(job, data=table)
+    assert same.metrics[0]["loss"] == pytest.approx(first.metrics[0]["loss"], rel=1e-5)
+    with pytest.raises(InputError, match=r"trained on this job's test examples; give seed=4"):
+        tasks.run(job | {"seed": 5}, data=table)
+    assert tasks.run(job | {"seed": 5}, data=(table, table[:9])).summary["status"] == "finished"
+
+
 def test_weights_from_a_run_keep_the_scale_of_their_pixels(trained):
     job = {"method.name": "fedavg", "train.rounds": 1, "train.lr": 1e-12, "data.train_size": 20}
     task = small_run(job | {"model.weights": trained.folder}).summary["task"]

@@ -93,7 +93,8 @@ class _Agreed(Federation):
         splits = ["test", "validation"] if any(s["validates"] for s in setups) else ["test"]
         digest = hashlib.sha256("".join(s["fingerprint"] for s in setups).encode()).hexdigest()
         task, held_out = TaskSpec.from_dict(setups[0]["task"]), dict.fromkeys(splits, nothing)
-        return cls(task, nothing, tuple(bounds), held_out, digest=digest)
+        # The sites do not say whether they have test files, or hold rows out by the seed.
+        return cls(task, nothing, tuple(bounds), held_out, test_is_drawn=True, digest=digest)
 
     def fingerprint(self) -> str:
         return self.digest
