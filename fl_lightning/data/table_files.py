@@ -232,7 +232,12 @@ def _csv(content: bytes, wanted: Sequence[str], verbatim: Collection[str]) -> pd
                 low_memory=False,
                 float_precision="round_trip",
             )
-    except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
+    except pd.errors.ParserWarning:
+        raise ValueError(
+            "its first row has more cells than the heading; name each column, also one of row "
+            "names as R writes them"
+        ) from None
+    except pd.errors.ParserError as error:
         cause = str(error).rpartition("C error: ")[2].strip()
         raise ValueError(f"a line has more cells than the heading: {cause}") from None
     return _labelled(frame, heading, above, mark)

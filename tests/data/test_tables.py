@@ -257,6 +257,11 @@ def test_two_files_for_one_split_are_refused(other):
         federation(None, {"data.root": "d"})
 
 
+def test_a_column_without_a_heading_could_be_the_first_or_the_last():
+    with pytest.raises(fl_lightning.InputError, match="name each column, also one of row names"):
+        federation(houses().to_csv(sep="\t", index_label=False))
+
+
 def test_a_json_list_is_read_as_its_lines_are():
     table, job = houses().drop(columns="sold"), {"data.name": "jsonl"}
     lines = federation(table.to_json(orient="records", lines=True), job)
