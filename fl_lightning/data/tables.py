@@ -1,6 +1,5 @@
 """Tables as a `Dataset`: files, DataFrames and Hugging Face datasets of plain columns."""
 
-import json
 import logging
 import re
 import zlib
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fl_lightning.data import columns
+from fl_lightning.data.chats import as_chat
 from fl_lightning.data.examples import Dataset, Encoder, Examples
 from fl_lightning.data.forms import Parts
 from fl_lightning.data.items import LABEL_KEYS
@@ -101,6 +101,9 @@ def from_files(config: Config, *, holds_out: bool = True, with_tests: bool = Fal
     dataset = from_frames(parts, config, holds_out=holds_out, source=source)
     uses = {"train": "train" if test else "train, less a fifth for test"}
     uses |= {name: split for split, name in chosen.items()}
+    for name in sorted(files.keys() - uses.keys()):
+        if name.startswith("train"):
+            log.warning("%s is not used: only %s is trained on", files[name][0], files["train"][0])
     notes = {
         ", ".join(path.name for path in paths): f"{len(frames[name]):,} rows: {uses[name]}"
         if name in uses
@@ -351,27 +354,16 @@ class _Inputs:
         """Return a column's texts as they are, or its chats as lists of dicts."""
         if self.config.data.name == "text":  # blocks of tokens
             return list(column)
-        read = _chat if self.config.data.messages else _text
-        cells = list(map(read, column.astype(object).fillna("")))
-        if None in cells:
-            kind = "list of messages, each with a role" if read is _chat else "text"
-            raise ValueError(
-                f"{column.name} has no {kind} in row {column.index[cells.index(None)]}"
-            )
+        read, cells = as_chat if self.config.data.messages else _as_text, []
+        for row, cell in column.astype(object).fillna("").items():
+            try:
+                cells.append(read(cell))
+            except ValueError as error:
+                raise ValueError(f"in row {row}, {column.name} has {error}") from None
         return cells
 
 
-def _text(cell: Any) -> str | None:
-    return None if isinstance(cell, list | dict | np.ndarray) else str(cell)
-
-
-def _chat(cell: Any) -> list[dict[str, Any]] | None:
-    """A CSV file holds a chat as JSON, and pandas gives Parquet's lists as arrays."""
-    try:
-        text = cell if isinstance(cell, str) else json.dumps(cell, default=np.ndarray.tolist)
-        # Parquet gives every message the keys of all, and fills them with nulls.
-        chat = json.loads(text, object_pairs_hook=lambda p: {k: v for k, v in p if v is not None})
-    except (ValueError, TypeError):
-        return None
-    is_chat = isinstance(chat, list) and all(isinstance(m, dict) and "role" in m for m in chat)
-    return chat if is_chat and chat else None
+def _as_text(cell: Any) -> str:
+    if isinstance(cell, list | dict | np.ndarray):
+        raise ValueError("no text; a chat goes whole into one column, which data.messages names")
+    return str(cell)

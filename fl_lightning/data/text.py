@@ -151,11 +151,11 @@ def _tokenized(texts: Texts, task: TaskSpec, config: Config) -> LazyDataset:
     if not (lengths := np.diff(bounds)).all():
         text = texts[0][int(lengths.argmin())]
         raise InputError(f"model.checkpoint = {pretrained.name}: it has no token for {text!r:.80}")
-    if "labels" in fields and (fields["labels"][0] == IGNORED).all():
-        raise InputError(
-            f"none of {count} examples has a response, or a turn of the role assistant, within its "
-            f"first {most} tokens (data.max_tokens)"
-        )
+    if idle := sum((labels == IGNORED).all() for labels in pieces.get("labels", ())):
+        lack = f"a response, or a turn of the assistant, in the first {most} tokens"
+        if idle == count:
+            raise InputError(f"none of {count} examples has {lack} (data.max_tokens)")
+        log.warning("%d of %d examples lack %s, and count for nothing", idle, count, lack)
     if config.data.name != "text" and (full := int((lengths == most).sum())):
         log.info("%d of %d texts reach the limit of %d tokens, and end there", full, count, most)
     digest = hashlib.sha256(bounds.tobytes() + ids.tobytes())
@@ -186,9 +186,9 @@ def _rows(texts: Texts, task: TaskSpec, config: Config, tokenizer: Any, most: in
     if config.data.name == "text":
         yield from ({"input_ids": block} for block in texts[0])
     elif config.data.messages:
-        yield from _chat_rows(texts[0], tokenizer)
+        yield from _chat_rows(texts[0], tokenizer, config)
     elif task.vocabulary and config.data.target:
-        yield from _response_rows(texts, task, tokenizer, most, end)
+        yield from _response_rows(texts, task, config, tokenizer, most)
     elif task.vocabulary:
         for ids in tokenizer(*texts, truncation=True, max_length=most)["input_ids"]:
             yield {"input_ids": _ending_in(end, ids)}
@@ -198,16 +198,23 @@ def _rows(texts: Texts, task: TaskSpec, config: Config, tokenizer: Any, most: in
         yield from ({name: coded[name][row] for name in names} for row in range(len(texts[0])))
 
 
-def _chat_rows(chats: Iterable[Chat], tokenizer: Any) -> Iterator[Row]:
-    for ids, is_assistants in map(ChatTokenizer(tokenizer), chats):
+def _chat_rows(chats: Iterable[Chat], tokenizer: Any, config: Config) -> Iterator[Row]:
+    coder = ChatTokenizer(tokenizer, learns_end=config.data.end_token)
+    if config.data.end_token and not coder.end_tokens():
+        raise InputError(
+            f"model.checkpoint = {config.model.checkpoint}: its chat template ends the assistant's "
+            "turn with no special token, so a model could not learn to stop; add one to the "
+            "template, or give data.end_token=false"
+        )
+    for ids, is_assistants in map(coder, chats):
         yield {"input_ids": ids, "labels": np.where(is_assistants, ids, IGNORED)}
 
 
 def _response_rows(
-    texts: Texts, task: TaskSpec, tokenizer: Any, most: int, end: list[int]
+    texts: Texts, task: TaskSpec, config: Config, tokenizer: Any, most: int
 ) -> Iterator[Row]:
     """Yield rows whose labels are the response alone. A prompt is coded as it is for generating."""
-    *parts, responses = texts
+    (*parts, responses), end = texts, _end(tokenizer, config)
     prompts = ["\n\n".join(filter(None, row)) for row in zip(*parts, strict=True)]
     if not task.shifts_labels:
         coded = tokenizer(prompts, text_target=responses, truncation=True, max_length=most)
@@ -218,7 +225,7 @@ def _response_rows(
             [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
             for prompt, response in zip(prompts, responses, strict=True)
         )
-        yield from _chat_rows(chats, tokenizer)
+        yield from _chat_rows(chats, tokenizer, config)
     else:
         answers = tokenizer(responses, add_special_tokens=False)["input_ids"]
         for ids, answer in zip(tokenizer(prompts)["input_ids"], answers, strict=True):

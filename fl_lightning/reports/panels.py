@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import mode
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -44,8 +45,13 @@ def panels(comparison: Comparison, curves: Sequence[Curve] = ()) -> list[Panel]:
     groups = [group for group in comparison.groups if group.runs]
     keys = [*comparison.rows, *comparison.columns]
 
+    is_long = any(len(line_of.get(group, group).title(keys)) > LONGEST for group in groups)
+    usual = {key: mode(g.value(key) for g in groups) for key in keys[1:] if is_long}
+
     def name_of(group: Group, among: Sequence[str]) -> str:
-        return line_of.get(group, group).title(among)
+        """A long name leaves out the settings that it shares with most."""
+        own = (k for k in among if k not in group.settings or group.value(k) != usual.get(k))
+        return line_of.get(group, group).title(list(own))
 
     def count(among: Sequence[str]) -> int:
         return len({name_of(group, among) for group in groups})

@@ -46,7 +46,7 @@ CAPTIONS = {
     "bytes": "{title} against the bytes sent so far. Bands are one standard deviation over seeds.",
     "rounds": "{title} by round.",
     "time": "{title} against the simulated time on the links.",
-    "loss-by-tokens": "Test loss against the tokens that all clients have trained on.",
+    "loss-by-tokens": "Test loss against the tokens trained on, for the runs that count them.",
     "loss-by-bytes": "Test loss against the bytes sent so far.",
     "bits": "The mean width of an uploaded value: the quantizer's own, or else as measured.",
     "uplink-rate": "The bits a value that the rate controller chose for the uplink.",

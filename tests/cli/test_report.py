@@ -166,6 +166,16 @@ def test_a_report_follows_a_score_that_is_better_when_lower(cli):
     assert "rmse" in errors
 
 
+def test_a_long_legend_names_only_what_sets_each_line_apart():
+    cases = {"train.evaluate_every": 2, "network.dropout": 0.4, "train.weight_decay": 0.01}
+    for number, case in enumerate([{}, *({key: value} for key, value in cases.items())]):
+        made_up(f"run{number}", [0.1] * 4, {"method.name": "fedavg", "train.rounds": 4} | case)
+    figures = dict(_figures(Comparison(find_runs([Path("runs")])[0], read_options({}))))
+    labels = {line.get_label().removeprefix("fedavg, ") for line in figures["rounds"].axes[0].lines}
+    assert labels > {"evaluate_every 2", "dropout 0.4"}
+    assert len(labels) == 4
+
+
 def test_chosen_rates_are_plotted_for_the_runs_that_have_them_as_far_as_every_seed_goes():
     made_up("plain", [0.1] * 3, {"method.name": "fedavg"}, uplink_rate=[None] * 3)
     job = {"method.name": "thrift", "train.rounds": 3, "train.patience": 1}

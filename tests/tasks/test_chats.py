@@ -17,6 +17,7 @@ from tests.tasks import checkpoints as tiny
 from tests.tasks.jobs import run
 
 LANGUAGE_MODEL = "AutoModelForCausalLM"
+PROMPT = "{% if add_generation_prompt %}assistant {% endif %}"
 # What the assistant says is between « and ».
 TEMPLATES = {
     "chatml": "{% for m in messages %}[TURN]{{ m.role }} {% if m.role == 'assistant' %}"
@@ -24,15 +25,19 @@ TEMPLATES = {
     "{% if add_generation_prompt %}[TURN]assistant {% endif %}",
     "default-system-turn-and-trimming": "[BOS]{% if messages[0].role != 'system' %}system a[END]"
     "{% endif %}{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}"
-    "«{{ m.content | trim }} [END]»{% else %}{{ m.content | trim }} [END]{% endif %}{% endfor %}",
+    "«{{ m.content | trim }} [END]»{% else %}{{ m.content | trim }} [END]{% endif %}{% endfor %}"
+    + PROMPT,
     "system-text-moves-to-the-last-question": "{% for m in messages %}{% if m.role == 'user' %}"
     "[TURN]{% if loop.revindex <= 2 %}the owl {% endif %}{{ m.content }}[TURN]"
     "{% elif m.role == 'assistant' %}« {{ m.content }}[END]»{% endif %}{% endfor %}",
     "one-more-end-after-all": "{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}"
-    "«{{ m.content }}[STOP]»{% else %}{{ m.content }}[STOP]{% endif %}{% endfor %}[END]",
+    "«{{ m.content }}[STOP]»{% else %}{{ m.content }}[STOP]{% endif %}{% endfor %}[END]" + PROMPT,
     "tools": "{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}«{{ m.content }}"
     "{% for call in m.tool_calls %} runs {{ call.name }}{% endfor %}[STOP]»"
-    "{% else %}{{ m.content }}[STOP]{% endif %}{% endfor %}",
+    "{% else %}{{ m.content }}[STOP]{% endif %}{% endfor %}" + PROMPT,
+    "thinks-before-its-last-answer": "{% for m in messages %}{{ m.role }} "
+    "{% if m.role == 'assistant' %}«{% if loop.last %}now {% endif %}{{ m.content }}[STOP]»"
+    "{% else %}{{ m.content }}[STOP]{% endif %}{% endfor %}" + PROMPT,
 }
 
 
@@ -99,6 +104,45 @@ def test_chats_are_read_from_files(form, tmp_path):
     job |= {"data.root": str(tmp_path), "data.messages": "chat"}
     rows = rows_of(tiny.held_out_batch(job, form)[2])
     assert rows == [transformers_row("tools", messages) for messages in chats]
+
+
+def learnt(messages, folder, template=TEMPLATES["chatml"], **data):
+    template = template.replace("«", "").replace("»", "")
+    tokenizer = tiny.tokenizer_of("llama", chat_template=template)
+    job = tiny.save_model(folder, "gpt2", LANGUAGE_MODEL, tokenizer) | {"data.messages": "chat"}
+    job |= {f"data.{key}": value for key, value in data.items()}
+    table = pd.DataFrame({"chat": [messages] * 2})
+    labels = tiny.held_out_batch(job, (table, table))[2]["labels"][0]
+    return tokenizer.decode(labels[labels != -100])
+
+
+def test_text_parts_are_joined_and_a_turn_of_weight_zero_is_not_learnt(tmp_path):
+    parts = [{"type": "text", "text": "sits "}, {"type": "text", "text": "now"}]
+    messages = chat("the cat", "eats", "a dog", parts)
+    assert learnt(messages, tmp_path) == "eats [STOP] sits now [STOP]"
+    messages[1]["weight"] = 0
+    assert learnt(messages, tmp_path) == "sits now [STOP]"
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "Assistant", "content": "a"}, "the role 'Assistant', not one of"),
+        ({"from": "gpt", "value": "a"}, "each with a role and its content"),
+        ({"role": "user", "content": [{"type": "image"}]}, "content that is not text"),
+    ],
+)
+def test_a_message_that_would_be_misread_is_refused(message, cause, tmp_path):
+    with pytest.raises(fl_lightning.InputError, match=f"in row 0, chat has .*{cause}"):
+        learnt([*CHATS[0], message], tmp_path)
+
+
+def test_a_template_without_an_end_token_needs_the_users_word(tmp_path):
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}" + PROMPT
+    with pytest.raises(fl_lightning.InputError, match="could not learn to stop"):
+        learnt(CHATS[0], tmp_path / "a", template)
+    assert learnt(CHATS[0], tmp_path / "a", template, end_token=False) == "sits now"
+    assert learnt(CHATS[0], tmp_path / "b", end_token=False) == "sits now"
 
 
 def test_an_instruction_is_joined_to_its_input_if_it_has_one(tmp_path):
@@ -190,7 +234,8 @@ def test_examples_without_a_label_do_not_count_in_the_training_loss(tmp_path):
     [
         ([{"from": "human", "value": "a"}], {}, "list of messages, each with a role"),
         ("the cat", {}, "list of messages, each with a role"),
-        ([*chat("a"), {"role": "bot", "content": "owl"}], {}, "role assistant"),
+        ([*chat("a"), {"role": "bot", "content": "owl"}], {}, "the role 'bot'"),
+        (chat("a"), {}, "turn of the assistant"),
         (CHATS[0], {"data.max_tokens": 4}, "first 4 tokens"),
         (CHATS[0], None, "has a chat template"),
     ],
