@@ -80,7 +80,8 @@ class FedAvg(DifferenceStrategy[S]):
 
     @cached_property
     def link(self) -> ServerLink:
-        link = ServerLink(self.format, self._scratch)
+        is_scaled = isinstance(self.optimizer, Sgd) and self.optimizer != Sgd()
+        link = ServerLink(self.format, self._scratch, may_clip=not is_scaled)
         first = link.publish(self.first_version().items())
         if self._clients_hold_first:
             link.assume(first)

@@ -182,7 +182,7 @@ class RateController:
     def has_replies(self) -> bool:
         return bool(self._sums)
 
-    def note_model(self, samples: np.ndarray, precision: float) -> None:
+    def note_model(self, samples: np.ndarray, precision: float, *, may_clip: bool = True) -> None:
         """End a round, given the model that the server made of its replies, and its floats' ε."""
         sums = [each for each in self._sums.values() if each[0] > 0]
         self._sums = {}
@@ -196,7 +196,8 @@ class RateController:
         best = max(range(len(fits)), key=lambda i: fits[i][0])
         (self.gain, self.history), (total, squares, _) = fits[best], sums[best]
         # A step that is shorter than the mean may have been clipped.
-        self.clients, self.is_careful = total**2 / squares, self.gain < 0.98
+        self.is_careful = self.gain < 0.98 if may_clip else self.gain <= 0
+        self.clients = total**2 / squares
 
     def _fit(
         self, model: np.ndarray, mean_reply: np.ndarray, rounding: float

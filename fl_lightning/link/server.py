@@ -62,10 +62,18 @@ class Ticket(NamedTuple):
 
 class ServerLink:
     def __init__(
-        self, format_: Format, scratch: Scratch | None, *, may_reject: bool = False
+        self,
+        format_: Format,
+        scratch: Scratch | None,
+        *,
+        may_reject: bool = False,
+        may_clip: bool = True,
     ) -> None:
-        """If the server `may_reject` replies, clients feed errors back only after a plain mean."""
-        self.format, self._may_reject = format_, may_reject
+        """If the server `may_reject` replies, clients feed errors back only after a plain mean.
+
+        If it `may_clip` them, a step that is shorter than their mean makes the rates careful.
+        """
+        self.format, self._may_reject, self._may_clip = format_, may_reject, may_clip
         self._scratch = scratch if format_.downlink.codec else None
         self.downlink, self.controller = open_downlink(format_, scratch), RateController()
         self.version = Version(-1, Stored({}))
@@ -99,7 +107,7 @@ class ServerLink:
             for values in (to_numpy(version.weights[name]) for name in names):
                 samples.append(samples_of(values))
                 precision = max(precision, float(np.finfo(values.dtype).eps), 1e-7)
-            self.controller.note_model(np.concatenate(samples), precision)
+            self.controller.note_model(np.concatenate(samples), precision, may_clip=self._may_clip)
             if self.controller.is_careful:
                 self._last_careful = max(copy.version.round for copy in self._answered.values())
             copies, self._answered, down = list(self._answered.values()), {}, self.format.downlink

@@ -31,6 +31,13 @@ def test_a_run_records_the_bits_of_its_codes():
         assert training.rows[-1][f"{way}_rate"] == pytest.approx(8 * size / 3 / training.parameters)
 
 
+@pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 0.5), ("adam", 0.01)])
+def test_a_short_step_of_the_servers_sgd_is_not_taken_for_clipping(optimizer, lr):
+    job = {"method.name": "thrift", "model.widths": [16, 32], "train.rounds": 2}
+    rows = small_run(job | {"server.optimizer": optimizer, "server.lr": lr}).metrics
+    assert (rows[1]["uplink_rate"] > 2) == (optimizer == "adam")
+
+
 def test_clients_that_lost_their_state_are_sent_the_model_within_the_round():
     training = small_training(THRIFT | {"model.widths": [32, 64]})
     training.run_round(), training.run_round()
