@@ -1,3 +1,4 @@
+import json
 import re
 import runpy
 import subprocess
@@ -83,6 +84,19 @@ def test_lora_lowers_a_language_models_perplexity(tmp_path):
     rows = fl_lightning.run(EXAMPLES / "lora_language_model.toml", job).metrics
     assert rows[3]["perplexity"] < rows[1]["perplexity"]
     assert rows[3]["worst_perplexity"] >= rows[3]["perplexity"]
+
+
+def test_instructions_are_read_as_alpaca_publishes_them(tmp_path):
+    rows = [
+        {"instruction": "the cat", "input": "now" * (n % 2), "output": "sits"} for n in range(20)
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
+    job = {"model.checkpoint": save_checkpoint(tmp_path / "tiny", "gpt2"), "engine.name": "local"}
+    job |= {"data.root": tmp_path / "a.json", "data.test_size": 4, "data.max_tokens": 8}
+    rows = fl_lightning.run(EXAMPLES / "instructions.toml", job).metrics
+    assert rows[9]["perplexity"] < rows[4]["perplexity"]
+    # Four clients take two steps on four responses, each a word and the end token.
+    assert rows[0]["train_tokens"] == 4 * 2 * 4 * 2
 
 
 def test_the_comparison_sets_a_users_codec_beside_ours_in_both_directions():

@@ -1,8 +1,11 @@
 import os
 
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from fl_lightning import machine
+from fl_lightning.training.runner import computing
+from tests.jobs import small_config
 
 
 @pytest.mark.parametrize(
@@ -30,3 +33,13 @@ def test_a_control_groups_quota_limits_the_cpus(listed, folder, quota, cpus, tmp
     for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
         monkeypatch.delenv(name, raising=False)
     assert machine.usable_cpus() == cpus
+
+
+def test_numpy_keeps_to_the_jobs_threads_and_gets_its_own_back():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        with computing(small_config()):
+            assert threads() == {1}
+        assert threads() == {2}

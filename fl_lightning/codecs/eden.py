@@ -15,7 +15,7 @@ from fl_lightning.codecs.backend import Arrays, energy, inner
 from fl_lightning.codecs.base import Context, ModelCodec
 from fl_lightning.codecs.packing import pack, packed_length, unpack
 from fl_lightning.codecs.payload import decode_number, encode_number, expect_length
-from fl_lightning.codecs.thrift.rotations import pieces_of, rotate
+from fl_lightning.codecs.thrift.rotations import compiled_kernels, pieces_of, rotate
 
 _FEWEST_CODED = 16
 """With fewer values, the levels may barely overlap them, and the unbiased scale explodes."""
@@ -49,7 +49,9 @@ class Eden(ModelCodec):
     def _encode(self, values: np.ndarray, seed: list[int]) -> bytes:
         deviation = math.sqrt(energy(values) / len(values))
         # One rotation leaves a sparse vector far from Gaussian.
-        rotated = rotate(rotate(values / np.float32(deviation or 1), [*seed, 0]), [*seed, 1])
+        rotated = values / np.float32(deviation or 1)
+        for turn in (0, 1):
+            rotated = rotate(rotated, [*seed, turn], compiled_kernels())
         data, overlap = b"", 0.0
         for share, bits in self._shares(len(values)):
             levels = lloyd_max_levels(bits)
@@ -69,9 +71,8 @@ class Eden(ModelCodec):
                     codes = unpack(stream.read(packed_length(count, bits)), count, bits)
                     values[share] = lloyd_max_levels(bits)[codes]
                 for turn in (1, 0):
-                    values = rotate(
-                        values, [context.key, number, piece.start, turn], backwards=True
-                    )
+                    seed = [context.key, number, piece.start, turn]
+                    values = rotate(values, seed, compiled_kernels(), backwards=True)
                 flat[piece] = values * scale
             expect_length(payload[name], stream.tell(), f"the codes of {name}")
             change[name] = flat.reshape(shape)

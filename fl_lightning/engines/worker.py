@@ -22,7 +22,7 @@ from fl_lightning.engines.node import Node, client_app
 from fl_lightning.link.store import Scratch, Store
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, meta_model, model_bytes, place
-from fl_lightning.models.devices import CPU, clients_device, device_name, own_device
+from fl_lightning.models.devices import CPU, clients_device, device_name, own_device, use_threads
 from fl_lightning.models.lightning_module import logged_in_test, testing
 from fl_lightning.models.tensors import assign, copy_on_host, named_tensors, tensors_of
 from fl_lightning.plugins.loading import import_object
@@ -63,7 +63,7 @@ class Job:
 class Worker:
     def __init__(self, job: Job, clients: Sequence[int]) -> None:
         config, task = job.config, job.federation.task
-        torch.set_num_threads(config.engine.threads)
+        use_threads(config.engine.threads)
         keep_freed_memory()
         # A worker without clients only tests, as on a Flower server, and needs no GPU for that.
         self._job, self._device = job, (clients_device if clients else own_device)(config.engine)

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, Self
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from fl_lightning.errors import InputError
 from fl_lightning.settings.engine import EngineSettings
@@ -185,12 +186,19 @@ def _warn_of_switches(model_name: str) -> None:
     )
 
 
+def use_threads(count: int) -> None:
+    """NumPy's own threads would wait for one another on busy cores, ten times as long."""
+    torch.set_num_threads(count)
+    threadpool_limits(count, "blas")
+
+
 @contextmanager
 def torch_settings_restored(settings: EngineSettings) -> Iterator[None]:
-    """Undo what a job changes in its caller's process: torch's threads, switches and GPUs."""
+    """Undo what a job changes in its caller's process: threads, torch's switches and GPUs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(threadpool_limits(None, "blas"))
         if usable_gpus(settings):
             stack.callback(_Switches.current().apply)
             _Switches().apply()

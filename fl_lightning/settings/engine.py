@@ -54,7 +54,7 @@ class EngineSettings(Section):
     workers: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] = "auto"
     """`ray` only: how many actors. `auto` fills the CPUs or GPUs, with one a client at most."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
-    """Torch threads in each process. Results repeat exactly at the same count."""
+    """Threads of torch and NumPy in each process. Results repeat exactly at the same count."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`cpu`, `cuda`, or `auto` for a GPU where there is one. Apple's GPU (`mps`) is not used."""
     gpus_per_worker: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"

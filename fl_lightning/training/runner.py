@@ -4,8 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
-import torch
-
 from fl_lightning.engines.base import Engine
 from fl_lightning.engines.local import LocalEngine
 from fl_lightning.engines.ray_actors import RayEngine
@@ -13,7 +11,7 @@ from fl_lightning.engines.ray_session import uses_cluster, uses_ray
 from fl_lightning.engines.worker import Job
 from fl_lightning.errors import InputError, RunError, WorkerLostError
 from fl_lightning.machine import keep_freed_memory
-from fl_lightning.models.devices import SHORTAGES, check_gpus, torch_settings_restored
+from fl_lightning.models.devices import SHORTAGES, check_gpus, torch_settings_restored, use_threads
 from fl_lightning.models.inspection import inspect_model
 from fl_lightning.models.probing import federation_for
 from fl_lightning.plugins.references import short_name
@@ -65,7 +63,7 @@ def train(
 def computing(config: Config) -> Iterator[None]:
     """Set this process up for a job's arithmetic."""
     with torch_settings_restored(config.engine):
-        torch.set_num_threads(config.engine.threads)
+        use_threads(config.engine.threads)
         keep_freed_memory()
         yield
 

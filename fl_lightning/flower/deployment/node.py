@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any
 
-import torch
 from flwr.app import Context, Message, MessageType, RecordDict
 
 from fl_lightning.data.batches import Normalise, Shard
@@ -19,7 +18,7 @@ from fl_lightning.link.store import Store
 from fl_lightning.machine import keep_freed_memory
 from fl_lightning.models.build import build_model, place
 from fl_lightning.models.custom import lightning_package
-from fl_lightning.models.devices import clients_device
+from fl_lightning.models.devices import clients_device, use_threads
 from fl_lightning.models.inspection import model_fingerprint
 from fl_lightning.models.probing import federation_for
 from fl_lightning.plugins.loading import import_object
@@ -47,7 +46,7 @@ def node_for(message: Message, context: Context) -> Iterator[Node]:
     overrides = tuple((_OVERRIDES[key], value) for key, value in own.items() if key in _OVERRIDES)
     site = _site(context.run_id, tuple(context.run_config.items()), overrides)
     number = _client_number(own, site.config.data.clients)
-    torch.set_num_threads(site.config.engine.threads)
+    use_threads(site.config.engine.threads)
     keep_freed_memory()
     yield site.node(number, JobDescription.read(state.get("job_description")), state)
     if state.secrets:  # this process ends, and Flower keeps only the latest context, in memory
