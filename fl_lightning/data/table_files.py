@@ -156,7 +156,7 @@ def _is_another_script(content: bytes) -> bool:
 def _json_objects(content: bytes) -> list[dict[str, Any]]:
     """Read one object a line or, as Alpaca and its kin are published, one list of them."""
     is_list = content.lstrip().startswith(b"[")
-    rows = []
+    rows: list[Any] = []
     for number, line in enumerate([content] if is_list else content.splitlines()):
         try:
             if line.strip():
