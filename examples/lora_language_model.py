@@ -15,7 +15,7 @@ def docstrings() -> pd.DataFrame:
     """Return the docstrings of four of Python's own modules, each of which is a client."""
     rows = [
         (name, " ".join(member.__doc__.split()))
-        for name in ("asyncio", "inspect", "logging", "turtle")
+        for name in ("asyncio", "inspect", "logging", "statistics")
         for _, member in inspect.getmembers(importlib.import_module(name), callable)
         if member.__doc__
     ]

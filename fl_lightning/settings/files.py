@@ -93,9 +93,10 @@ _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _TOO_DEEP = f"tables and lists are nested more than {MAX_DEPTH} deep"
 
 # No quantifier gives back what it took, and a string needs no end, so nothing is scanned twice.
+# Groups are atomic, since Python before 3.11.5 matches a possessive one wrongly.
 _STRING_OR_COMMENTS = re.compile(
-    r""" "{3}(?:[^"\\]++|\\[\s\S]|"(?!""))*+"{0,5} | '{3}(?:[^']++|'(?!''))*+'{0,5}
-    | "(?:[^"\\\n]++|\\.)*+"? | '[^'\n]*+'? | \#.*+(?:\n\s*+\#.*+)*+ """,
+    r""" "{3}(?>(?:[^"\\]++|\\[\s\S]|"(?!""))*)"{0,5} | '{3}(?>(?:[^']++|'(?!''))*)'{0,5}
+    | "(?>(?:[^"\\\n]++|\\.)*)"? | '[^'\n]*+'? | \#.*+(?>(?:\n\s*+\#.*+)*) """,
     re.VERBOSE,
 )
 # Strings and comments are matched too, so that nothing inside them is.

@@ -13,7 +13,7 @@ from fl_lightning.settings.config import Config
 from fl_lightning.settings.reader import DEFAULT_CONFIG, parse_overrides, read_config
 
 # A word runs on to the next key=, so that a list or a path may hold spaces.
-_WORD = re.compile(r"""(?=\S)(?:"[^"]*+"|'[^']*+'|\S|\s++(?![\w.-]++=))++""")
+_WORD = re.compile(r"""(?=\S)(?:"[^"]*+"|'[^']*+'|\S|\s++(?![\w.-]++=))+""")
 
 
 def read_job(
