@@ -50,7 +50,8 @@ class Traffic:
     def count(self, direction: Direction, client: int, payload: Payload) -> int:
         """Add a message to one round's traffic, and return its size."""
         for name, data in payload.items():
-            self.add(direction, client, name.partition("/")[0], len(data))
+            # A part is named `kind/tensor@place`, where the tensor and the place may be absent.
+            self.add(direction, client, name.partition("/")[0].partition("@")[0], len(data))
         self._turns[direction, client] = 1
         return sum(map(len, payload.values()))
 

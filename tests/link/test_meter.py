@@ -5,6 +5,7 @@ import pytest
 
 import fl_lightning
 from fl_lightning.link import meter as stopwatch
+from fl_lightning.link.downlink import chain
 from tests.jobs import small_run
 
 
@@ -21,3 +22,10 @@ def test_a_runs_coding_time_is_the_servers_and_the_clients_and_survives_a_resume
     assert stopped.summary["coding_seconds"] == 3 * 3 + 3
     resumed = fl_lightning.resume(stopped.folder, {"train.rounds": 2})
     assert resumed.summary["coding_seconds"] == 2 * (3 * 3 + 2) + 1
+
+
+def test_parts_of_one_kind_count_together_whichever_tensor_and_difference_they_are_of():
+    traffic = stopwatch.Traffic()
+    difference = {"key": bytes(4), "codes/weight": bytes(10), "codes/bias": bytes(1)}
+    traffic.count("downlink", 0, {"base": bytes(4), **chain([difference, difference])})
+    assert traffic.by_kind("downlink") == {"base": 4, "codes": 22, "key": 8}
