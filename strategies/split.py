@@ -27,7 +27,7 @@ from fl_lightning.models.custom import in_training
 from fl_lightning.models.devices import at_precision, own_device
 from fl_lightning.models.optimizer import build_optimizer, clip_gradients
 from fl_lightning.models.split import (
-    ENCODER,
+    PER_FILTER,
     as_input,
     halves,
     output_shape,
@@ -117,7 +117,8 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
         front, back = halves(model)
         self.weights = copy_of(tensors_of(front))
         *self._area, widest = output_shape(front, task)
-        self._encoder = ENCODER if self.settings.widths() else ""
+        self._encoder = [n for n in PER_FILTER if self.settings.widths() and n in self.weights]
+        """The tensors that have a row for each of the bottleneck's channels."""
         self._channels = len(back.get_parameter("decoder.weight")) if self._encoder else widest
         self.widths = self.settings.widths() or [widest]
         self.back = Back(config, back, self.widths)
@@ -259,24 +260,25 @@ class SplitLearning(FederatedStrategy[SplitSettings]):
         return self.config.train.batch_sizes(count)
 
     def _front(self, width: int) -> Tensors:
-        return {n: t[:width] if n == self._encoder else t for n, t in self.weights.items()}
+        return {n: t[:width] if n in self._encoder else t for n, t in self.weights.items()}
 
     def _by_filter(self, front: Tensors) -> Tensors:
-        filters = {f"{ENCODER}[{i}]": row for i, row in enumerate(front.get(self._encoder, ()))}
-        return {name: tensor for name, tensor in front.items() if name != self._encoder} | filters
+        rows = {f"{n}[{i}]": row for n in self._encoder for i, row in enumerate(front[n].split(1))}
+        return {n: tensor for n, tensor in front.items() if n not in self._encoder} | rows
 
     def models(self) -> dict[str, Tensors]:
         """Return the joined model at each width. A narrow one has zeros for its missing filters."""
         models = {}
         for width in self.widths:
             models[width] = copy_of(self.weights | self.back.tensors(width))
-            if self._encoder:
-                models[width][ENCODER][width:] = 0
+            for name in self._encoder:
+                models[width][name][width:] = 0
         named = {f"_width_{width}": models[width] for width in self.settings.widths()}
         return {"": models[self.widths[-1]], **named}
 
     def summarise(self, traffic: Traffic) -> dict[str, Any]:
-        front = sum(t.numel() for name, t in self.weights.items() if name != self._encoder)
+        added = ("encoder.", "encoder_norm.") if self._encoder else ()
+        front = sum(t.numel() for name, t in self.weights.items() if not name.startswith(added))
         shape = (*self._area, self._channels)
         return reductions(self.config, self.task, self.roster, traffic, front, shape)
 

@@ -81,9 +81,12 @@ def test_a_stored_sweep_keeps_the_defaults_that_it_began_with():
         old = { method.name = "topk", train.optimizer = "adamw" }
         told = { method = { name = "topk", dense_up_to = 7 } }
         signs = { method.name = "fedavg", downlink.codec = "signsgd" }
+        narrow = { method.name = "idbl" }
     """
     Path("more.toml").write_text(cases)
-    old, told, signs = (run.config for run in plan(read_sweep("more.toml"), {}, Path("run")))
+    runs = plan(read_sweep("more.toml"), {}, Path("run"))
+    old, told, signs, narrow = (run.config for run in runs)
+    assert narrow.method.encoder_norm is False
     assert (old.method.error_feedback, old.method.dense_up_to) == (False, 0)
     assert old.train.keep_optimizer is False
     assert (told.method.dense_up_to, signs.downlink.step) == (7, 0.005)

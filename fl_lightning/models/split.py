@@ -16,11 +16,12 @@ from fl_lightning.models.architectures import BatchNorm, LastAxisNorm, convoluti
 from fl_lightning.models.tensors import copy_model
 from fl_lightning.settings.config import Config
 from fl_lightning.settings.fields import ConflictError
-from fl_lightning.settings.split import SplitSettings
+from fl_lightning.settings.split import HetBLSettings, SplitSettings
 from fl_lightning.tasks.spec import TaskSpec
 
 ENCODER = "encoder.weight"
-"""Its first p filters are the narrow bottleneck of p channels."""
+PER_FILTER = (ENCODER, "encoder_norm.running_mean", "encoder_norm.running_var")
+"""The first p rows of these are the narrow bottleneck of p channels."""
 
 Layers = list[tuple[str, nn.Module]]
 
@@ -54,22 +55,37 @@ def prepared_for_split(model: nn.Module, config: Config, task: TaskSpec) -> nn.M
         end = [name for name, _ in layers].index(f"block{config.model.cut}") + 1
         channels, is_image = config.model.cuts()[int(config.model.cut)], config.model.name != "mlp"
     if widths := settings.widths():
-        added = _bottleneck(channels, widths[-1], is_image)
+        may_norm = is_image and _uses_batch_statistics(_joined(layers[:end]))
+        is_normed = may_norm and cast(HetBLSettings, settings).encoder_norm
+        encoder, decoder = _bottleneck(channels, widths[-1], is_image, is_normed)
+        added = encoder | decoder
         layers = [(f"own_{name}" if name in added else name, layer) for name, layer in layers]
-        model, end = _joined([*layers[:end], *added.items(), *layers[end:]]), end + 1
+        model, end = _joined([*layers[:end], *added.items(), *layers[end:]]), end + len(encoder)
     model.front_layers = end  # type: ignore[assignment]
     return model
 
 
-def _bottleneck(channels: int, width: int, is_image: bool) -> dict[str, nn.Module]:
+def _uses_batch_statistics(front: nn.Module) -> bool:
+    """Any other front computes the same on every client, which a BatchNorm would spoil."""
+    return any(
+        isinstance(layer, _BatchNorm) and not vars(layer).get("stays_in_eval")
+        for layer in front.modules()
+    )
+
+
+def _bottleneck(
+    channels: int, width: int, is_image: bool, is_normed: bool
+) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    """Return the layers that end the front, and those that begin the back."""
+
     def layer(inputs: int, outputs: int) -> nn.Module:
         return convolution(inputs, outputs) if is_image else nn.Linear(inputs, outputs, bias=False)
 
-    return {
-        "encoder": layer(channels, width),
-        "decoder": layer(width, channels),
-        "decoder_norm": (BatchNorm if is_image else LastAxisNorm)(channels),
-    }
+    encoder = {"encoder": layer(channels, width)}
+    if is_normed:
+        encoder["encoder_norm"] = BatchNorm(width, affine=False)
+    norm = (BatchNorm if is_image else LastAxisNorm)(channels)
+    return encoder, {"decoder": layer(width, channels), "decoder_norm": norm}
 
 
 def _own_cut(model: nn.Module, cut: int | str, task: TaskSpec) -> int:
@@ -98,6 +114,8 @@ def narrowed(front: nn.Sequential, width: int | None) -> nn.Sequential:
     if width is not None:
         weight = nn.Parameter(front.get_parameter(ENCODER)[:width].detach().clone())
         front.get_submodule("encoder").weight = weight
+        if isinstance(front[-1], BatchNorm):  # its statistics come with the server's front
+            front.encoder_norm = BatchNorm(width, affine=False, device=weight.device)
     return front
 
 

@@ -10,7 +10,7 @@ from fl_lightning.settings.files import shipped_sweeps
 from fl_lightning.sweeps.file import Sweep, read_sweep
 from fl_lightning.sweeps.plan import plan
 
-_LEFT_OPEN = ("seed", "model.init", "method.virtual")
+_LEFT_OPEN = ("seed", "model.init", "method.virtual", "method.encoder_norm")
 """The appendices do not fix these, so a run of any reading stands beside their figures."""
 
 

@@ -81,6 +81,7 @@ FORMER_METHOD_VALUES: dict[str, dict[str, Any]] = {
     "signsgd": {"method.chain": False},
     "fedbif": {"method.order": "descending", "method.fine_tune": "auto"},
     "topk": {"method.dense_up_to": 0},
+    **{name: {"method.encoder_norm": False} for name in ("idbl", "hetbl", "heterosfl")},
 }
 _HUGGINGFACE_ONLY = ("data.end_token", "data.max_tokens", "model.dtype", "model.keep_labels")
 """Settings whose defaults have changed, which makes no difference to any other model."""
@@ -138,6 +139,8 @@ def former_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
         former["train.keep_optimizer"] = False
     if settings["method.name"] == "topk":
         former |= {"method.dense_up_to": 0, "method.error_feedback": False}
+    if "method.encoder_norm" in settings:
+        former["method.encoder_norm"] = False
     for way in DIRECTIONS:
         if settings.get(f"{way}.codec") == "topk":
             former[f"{way}.dense_up_to"] = 0

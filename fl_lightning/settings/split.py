@@ -124,6 +124,8 @@ class HetBLSettings(SplitSettings):
         tuple[Annotated[int, Field(ge=1)], ...], Field(min_length=1, max_length=64), COMMA_LIST
     ] = (1, 16)
     """For each group, slowest first: the channels of its bottleneck."""
+    encoder_norm: bool = True
+    """Normalise an image's bottleneck on the client, if the front trains a BatchNorm already."""
 
     per_group = "channels"
 

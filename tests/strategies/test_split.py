@@ -5,12 +5,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import nn
 
+import fl_lightning
 from fl_lightning.codecs.floats import Float32
 from fl_lightning.codecs.payload import read_plain, write_plain
 from fl_lightning.data.batches import Batches
 from fl_lightning.models.build import build_model, meta_model
 from fl_lightning.models.split import ENCODER, halves, output_shape
+from fl_lightning.runs.layout import MODEL
 from fl_lightning.seeding import Draw
 from fl_lightning.tasks.base import build_task
 from fl_lightning.tasks.spec import TaskSpec
@@ -69,6 +73,8 @@ def test_a_filter_is_averaged_over_the_clients_that_hold_it():
         )
     strategy.aggregate(1, replies)
     assert [f.unique().tolist() for f in strategy.weights[ENCODER]] == [[7.0], [9.0]]
+    assert strategy.weights["encoder_norm.running_mean"].tolist() == [7.0, 9.0]
+    assert strategy.weights["encoder_norm.running_var"].tolist() == [7.0, 9.0]
     assert strategy.weights["block1.conv.weight"].unique().tolist() == [7.0]
 
 
@@ -101,6 +107,38 @@ def test_a_narrow_model_is_what_a_low_end_client_and_the_server_compute_together
     assert [name for name in wide if (narrow[name] is wide[name]) == ("norm" in name)] == []
 
 
+def test_every_client_sends_channels_of_mean_zero_and_variance_one():
+    training = split("heterosfl", **{"data.partition": "dirichlet-equal", "data.alpha": 0.05})
+    seen = record_payloads(training.engine)
+    training.run_round()
+    batches = [(k, payload["activations"]) for _, k, payload in seen if "activations" in payload]
+    assert {client for client, _ in batches} == {0, 1, 2, 3}
+    for client, data in batches:
+        values = np.frombuffer(data, "<f4").reshape(-1, training.strategy.width_of[client])
+        np.testing.assert_allclose(values.mean(0), 0, atol=1e-4)
+        np.testing.assert_allclose(values.var(0), 1, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("layers", "setting", "is_normed"),
+    [
+        (lambda: [nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16)], True, True),
+        (lambda: [nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16)], False, False),
+        (lambda: [nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16).eval()], True, False),
+        (lambda: [nn.Conv2d(1, 16, 3), nn.GroupNorm(4, 16)], True, False),
+        (lambda: [nn.Sequential(nn.Flatten(), nn.Linear(64, 16)), nn.BatchNorm1d(16)], True, False),
+    ],
+    ids=["BatchNorm", "turned off", "frozen BatchNorm", "GroupNorm", "no image"],
+)
+def test_only_a_front_that_trains_a_batch_norm_on_images_is_given_another(
+    layers, setting, is_normed
+):
+    model = nn.Sequential(*layers(), nn.Flatten(), nn.LazyLinear(10))
+    job = {"method.name": "idbl", "method.encoder_norm": setting, "model.cut": 2, "train.rounds": 1}
+    result = fl_lightning.run("digits", job | {"engine.name": "local"}, model=model, out="a")
+    assert ("encoder_norm.running_mean" in load_file(result.folder / MODEL)) == is_normed
+
+
 def test_only_the_front_activations_labels_and_counts_reach_the_server():
     training = split("hetbl")
     seen = record_payloads(training.engine)
@@ -120,7 +158,7 @@ def test_only_the_front_activations_labels_and_counts_reach_the_server():
 def test_bytes_equal_the_hand_calculation():
     row = finish(split("hetbl"))[1]
     for group, width in ((1, 1), (2, 16)):
-        front = 16 * 9 + 4 * 16 + 1 + width * 16 * 9
+        front = 16 * 9 + 4 * 16 + 1 + width * 16 * 9 + 2 * width + 1
         down = 2 * 4 * (front + 25 * 4 * 4 * width)
         assert row[f"downlink_bytes_group_{group}"] == down
         assert row[f"uplink_bytes_group_{group}"] == down + 2 * 25

@@ -49,6 +49,7 @@ def test_a_figure_is_set_beside_the_papers_settings_and_no_others():
 
     found = figure({"seed": 9, "engine.workers": 3, "data.root": "elsewhere"})
     assert (found.value, found.source) == (82.71, "the HeteroSFL paper, Table 4")
+    assert figure({"seed": 9, "presets.heterosfl.encoder_norm": False}) == found
     assert figure({"seed": 9, "train.rounds": 199}) is None
     assert figure({"seed": 9, "data.train_size": 8000}) is None
 
