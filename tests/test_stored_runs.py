@@ -10,7 +10,8 @@ import torch
 import fl_lightning
 from fl_lightning.codecs.trees import load_tree
 from fl_lightning.link.coder import Coder
-from fl_lightning.runs.folder import RunFolder
+from fl_lightning.runs.folder import RunFolder, deciding_settings
+from fl_lightning.settings.reader import read_config
 from fl_lightning.sweeps.file import read_sweep
 from fl_lightning.sweeps.plan import plan
 from fl_lightning.training.evaluation import evaluate
@@ -91,6 +92,14 @@ def test_a_stored_sweep_keeps_the_defaults_that_it_began_with():
     assert old.train.keep_optimizer is False
     assert (told.method.dense_up_to, signs.downlink.step) == (7, 0.005)
     assert plan(read_sweep("more.toml"), {}, Path("new"))[0].config.method.error_feedback
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_config_starts_a_run_with_the_settings_that_it_had(name):
+    data = copy(name)
+    again = read_config("run/config.toml", data, is_new=True)
+    had = reopen_config(RunFolder.existing("run"), data, may_extend=False)
+    assert deciding_settings(again.to_dict()) == deciding_settings(had.to_dict())
 
 
 @pytest.mark.parametrize("name", ["format-1/thrift", "format-2/thrift-sampled"])

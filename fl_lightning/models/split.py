@@ -59,7 +59,10 @@ def prepared_for_split(model: nn.Module, config: Config, task: TaskSpec) -> nn.M
         is_normed = may_norm and cast(HetBLSettings, settings).encoder_norm
         encoder, decoder = _bottleneck(channels, widths[-1], is_image, is_normed)
         added = encoder | decoder
-        layers = [(f"own_{name}" if name in added else name, layer) for name, layer in layers]
+        prefix = "own_"
+        while {prefix + name for name in added} & dict(layers).keys():
+            prefix += "_"
+        layers = [(prefix + name if name in added else name, layer) for name, layer in layers]
         model, end = _joined([*layers[:end], *added.items(), *layers[end:]]), end + len(encoder)
     model.front_layers = end  # type: ignore[assignment]
     return model

@@ -36,6 +36,7 @@ from fl_lightning.runs.layout import (
 from fl_lightning.runs.record import Record, encode_summary, file_sha256, read_record
 from fl_lightning.runs.result import Result, Row
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.earlier import comparable_settings
 from fl_lightning.settings.entries import flatten
 from fl_lightning.settings.pipeline import PARTS
 
@@ -56,7 +57,7 @@ def deciding_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         key: ":" + short_name(value)
         if key.endswith((".name", ".codec")) and is_reference(value)
         else value
-        for key, value in migrate.comparable_settings(config).items()
+        for key, value in comparable_settings(config).items()
         if not key.startswith(_CIRCUMSTANCES)
     }
 

@@ -24,6 +24,7 @@ from fl_lightning.plugins.references import (
 )
 from fl_lightning.settings.config import CONFIG_FORMAT, Config
 from fl_lightning.settings.custom_methods import own_row, require_codec
+from fl_lightning.settings.earlier import former_defaults, is_earlier
 from fl_lightning.settings.entries import MAX_SETTINGS, Entry, entries_of
 from fl_lightning.settings.fields import (
     ConflictError,
@@ -81,13 +82,14 @@ def read_config(
     *,
     is_new: bool = False,
     former: Mapping[str, Any] | None = None,
-    defaults: Mapping[str, Any] | None = None,
+    began_earlier: bool = False,
 ) -> Config:
     """Read a config file or a shipped config, apply the overrides, and check the result.
 
     For a run that `is_new`, the result also records which settings the user has `chosen`.
     `former` are the settings that a file of an earlier release lacks, or meant otherwise.
-    `defaults` take the place of this release's.
+    A new run has an earlier release's defaults if its sweep `began_earlier`, or if that release
+    wrote the file.
     """
     path = find_config(config)
     document = read_toml(path)
@@ -105,9 +107,11 @@ def read_config(
     if "base" in document:
         raise InputError(f"{path} is a sweep, not a config; start it with `fl-lightning sweep`")
     in_file = [*entries_of(document, path), *entries_of(former or {}, path)]
-    built, given = _build(in_file, later, entries_of(defaults or {}, path))
+    built, given = _build(in_file, later)
     if not is_new:
         return built
+    if began_earlier or (is_resolved and is_earlier(document)):
+        built, given = _build(in_file, later, entries_of(former_defaults(built.to_dict()), path))
     return built.with_chosen(_chosen(built, given, path if is_resolved else None))
 
 

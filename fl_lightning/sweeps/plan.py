@@ -132,9 +132,7 @@ def _planned(
     entries = [*sweep.common, *(e for case in cases.values() for e in case.entries), *point, *seed]
     labels = {axis: case.label for axis, case in cases.items()}
     try:
-        config = read_config(base, overrides, entries, is_new=True)
-        if is_earlier and (former := migrate.former_defaults(config.to_dict())):
-            config = read_config(base, overrides, entries, is_new=True, defaults=former)
+        config = read_config(base, overrides, entries, is_new=True, began_earlier=is_earlier)
     except InputError as error:
         where = [*labels.values(), *(f"{e.key}={as_text(e.value)}" for e in point)]
         shown = shortened(", ".join(where), 200)

@@ -24,10 +24,11 @@ from fl_lightning.models.tensors import assign, copy_of
 from fl_lightning.plugins.references import GIVEN, is_reference
 from fl_lightning.runs.folder import RunFolder
 from fl_lightning.runs.layout import MODEL
-from fl_lightning.runs.migrate import former_values
 from fl_lightning.runs.model_file import metadata_of, read_model
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.earlier import former_values
 from fl_lightning.settings.reader import config_from
+from fl_lightning.settings.split import HetBLSettings
 from fl_lightning.tasks.spec import TaskSpec
 
 log = logging.getLogger(__name__)
@@ -95,6 +96,8 @@ def _write(model: Any, config: Config, task: TaskSpec, folder: Path, shown: Path
     else:
         safetensors.torch.save_file(copy_of(model.state_dict()), folder / MODEL, metadata_of(task))
         lines = [f"model.load_state_dict(safetensors.torch.load_file({str(shown / MODEL)!r}))"]
+        if isinstance(config.method, HetBLSettings):
+            lines.insert(0, "# First insert the bottleneck at the cut: see docs/methods/split.md.")
     (folder / TASK_FILE).write_text(json.dumps(task.to_dict(), indent=2), encoding="utf-8")
     loading = "\n".join(f"  {line}" for line in lines)
     if task.target_mean:

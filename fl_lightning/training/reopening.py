@@ -15,9 +15,9 @@ from fl_lightning.errors import InputError, RunError
 from fl_lightning.runs.checkpoint_files import CheckpointFile, newest_checkpoint
 from fl_lightning.runs.folder import ENDS, RunFolder, deciding_settings, require_same_settings
 from fl_lightning.runs.layout import MEASURES, METRICS, MODEL, RECORD, SUMMARY, DamagedError
-from fl_lightning.runs.migrate import former_values
 from fl_lightning.runs.record import Record, encode_metrics, encode_summary, write_record
 from fl_lightning.settings.config import Config
+from fl_lightning.settings.earlier import former_values
 from fl_lightning.settings.files import read_toml
 from fl_lightning.settings.reader import read_config
 

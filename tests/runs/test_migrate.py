@@ -11,7 +11,7 @@ import pytest
 
 from fl_lightning import InputError
 from fl_lightning.runs.folder import RunFolder
-from fl_lightning.runs.migrate import former_values
+from fl_lightning.settings.earlier import former_values
 from tests.jobs import REPOSITORY, read_metrics
 from tests.runs.stored import change, contents, original, stored_run, zeroed
 

@@ -1,5 +1,6 @@
 import gc
 import math
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -137,6 +138,14 @@ def test_only_a_front_that_trains_a_batch_norm_on_images_is_given_another(
     job = {"method.name": "idbl", "method.encoder_norm": setting, "model.cut": 2, "train.rounds": 1}
     result = fl_lightning.run("digits", job | {"engine.name": "local"}, model=model, out="a")
     assert ("encoder_norm.running_mean" in load_file(result.folder / MODEL)) == is_normed
+
+
+def test_a_users_layers_may_have_the_bottlenecks_names():
+    named = {name: nn.Linear(64, 64) for name in ("encoder", "own_encoder", "decoder")}
+    model = nn.Sequential(OrderedDict(flatten=nn.Flatten(), **named, head=nn.Linear(64, 10)))
+    job = {"method.name": "idbl", "method.channels": [2], "model.cut": 2, "train.rounds": 1}
+    result = fl_lightning.run("digits", job | {"engine.name": "local"}, model=model, out="a")
+    assert [t.shape for t in load_file(result.folder / MODEL).values()].count((64, 64)) == 3
 
 
 def test_only_the_front_activations_labels_and_counts_reach_the_server():
