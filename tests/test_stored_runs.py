@@ -82,7 +82,7 @@ def test_a_stored_sweep_keeps_the_defaults_that_it_began_with():
         old = { method.name = "topk", train.optimizer = "adamw" }
         told = { method = { name = "topk", dense_up_to = 7 } }
         signs = { method.name = "fedavg", downlink.codec = "signsgd" }
-        narrow = { method.name = "idbl" }
+        narrow = { method.name = "hetbl" }
     """
     Path("more.toml").write_text(cases)
     runs = plan(read_sweep("more.toml"), {}, Path("run"))

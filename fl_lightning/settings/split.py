@@ -155,6 +155,9 @@ class HetBLSettings(SplitSettings):
 
 
 class IdBLSettings(HetBLSettings):
+    encoder_norm: bool = False
+    """As for `hetbl`. It is off because IdBL does better without it on the paper's job."""
+
     def width(self, group: int) -> int:
         return self.channels[0]
 

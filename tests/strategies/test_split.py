@@ -54,9 +54,10 @@ def test_one_client_equals_ordinary_training_step_for_step(model, cut):
     torch.testing.assert_close(training.strategy.models()[""], dict(uncut.state_dict()))
 
 
-def test_with_equal_widths_hetbl_and_heterosfl_equal_idbl():
+@pytest.mark.parametrize("is_normed", [True, False])
+def test_with_equal_widths_hetbl_and_heterosfl_equal_idbl(is_normed):
     idbl, hetbl, heterosfl = (
-        finish(split(method, **{"method.channels": [4, 4]}))
+        finish(split(method, **{"method.channels": [4, 4], "method.encoder_norm": is_normed}))
         for method in ("idbl", "hetbl", "heterosfl")
     )
     assert hetbl == idbl == heterosfl
